@@ -1,0 +1,1 @@
+"""The PyTree dataclass, batching, input conversion and checks."""

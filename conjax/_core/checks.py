@@ -1,0 +1,100 @@
+"""One mechanism for invalid values: NaN when traced, an explanation when concrete.
+
+Formulas state what they need with `require` and turn violations into NaN with `spoil`. A `checked` function runs
+compiled, and only if its concrete result holds a NaN is it traced again, to find the first requirement that failed.
+Valid calls therefore pay nothing for the messages, and no host callback enters a user's program.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from conjax._numerics.elementary import expand
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_requirements: ContextVar[list[tuple[str, Array, Any]] | None] = ContextVar("requirements", default=None)
+
+
+def is_concrete(tree: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def require(ok: ArrayLike, message: str, held: ArrayLike = 0.0) -> Array:
+    """Record that `ok` must hold everywhere, and return it. `{}` in the message shows the first offender in `held`."""
+    ok = jnp.asarray(ok)
+    if (recorded := _requirements.get()) is not None:
+        recorded.append((message, ok, held))
+    return ok
+
+
+def spoil(value: Array, ok: Array) -> Array:
+    """NaN, in value and derivative, wherever `ok` is false. Axes of `value` are matched from the right."""
+    return value * jnp.where(ok, 1.0, jnp.nan)
+
+
+def spoil_events(value: Array, ok: Array, event_axes: int) -> Array:
+    return spoil(value, expand(ok, event_axes))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[list[tuple[str, Array, Any]]]:
+    """Violations inside this block stay NaN and raise nothing. The body of a loop or branch needs it."""
+    recorded: list[tuple[str, Array, Any]] = []
+    token = _requirements.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _requirements.reset(token)
+
+
+def _holds_nan(result: Any) -> Array:
+    parts = jax.tree.leaves(result, is_leaf=lambda node: hasattr(node, "_witness"))
+    arrays = [part._witness() if hasattr(part, "_witness") else part for part in parts]
+    return functools.reduce(jnp.logical_or, [jnp.isnan(a).any() for a in jax.tree.leaves(arrays)], jnp.array(False))
+
+
+def _first_offence(ok: Array, held: ArrayLike) -> tuple[Array, tuple[Array, ...], Array]:
+    ok, values = jnp.broadcast_arrays(ok, jax.lax.stop_gradient(jnp.asarray(held)))
+    index = jnp.unravel_index(jnp.argmin(ok), ok.shape)
+    return ok.all(), index, values[index]
+
+
+def checked(function: F, static: tuple[str, ...] = ()) -> F:
+    """Compile `function`, and raise `ValueError` if a concrete call breaks one of its requirements."""
+
+    @functools.partial(jax.jit, static_argnames=static)
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> tuple[Any, Array]:
+        with quietly():
+            result = function(*args, **kwargs)
+        return result, _holds_nan(result)
+
+    @functools.partial(jax.jit, static_argnames=static)
+    @functools.wraps(function)
+    def diagnose(*args: Any, **kwargs: Any) -> dict[tuple[int, str], Any]:
+        with quietly() as recorded:
+            function(*args, **kwargs)
+        return {(i, message): _first_offence(ok, held) for i, (message, ok, held) in enumerate(recorded) if ok.size}
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _requirements.get() is not None:  # inside another checked function, which answers for both
+            return function(*args, **kwargs)
+        result, suspect = run(*args, **kwargs)
+        if not isinstance(suspect, jax.core.Tracer) and suspect:
+            for (_, message), (ok, index, held) in diagnose(*args, **kwargs).items():
+                if not ok:
+                    place = f" at index {[int(i) for i in index]}" if index else ""
+                    raise ValueError(message.replace("{}", f"{np.asarray(held).item():.7g}{place}"))
+        return result
+
+    return cast(F, call)

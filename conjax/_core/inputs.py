@@ -1,0 +1,160 @@
+"""From data as people hold it to arrays that JAX takes."""
+
+import numbers
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+
+Input = Any
+"""A number, a list, a NumPy or JAX array, or a pandas or polars column or frame."""
+
+
+def _unbox(name: str, value: Input, objects: np.ndarray) -> np.ndarray:
+    """Floats from an array of Python objects, with NaN for the missing ones."""
+    if hasattr(value, "isna"):
+        objects = np.where(np.asarray(value.isna()), None, objects)
+    for kind in set(map(type, objects.flat)):
+        if issubclass(kind, complex) or not issubclass(kind, numbers.Number | np.bool_ | type(None)):
+            raise _not_numeric(name, next(item for item in objects.flat if type(item) is kind))
+    return objects.astype(float)
+
+
+def _not_numeric(name: str, example: object) -> TypeError:
+    if isinstance(example, str | bytes):
+        return TypeError(
+            f"`{name}` must hold numbers, but holds the text {str(example)!r}. Turn labels into integer codes with "
+            "`pandas.factorize`, and numbers stored as text into numbers with `pandas.to_numeric`."
+        )
+    return TypeError(f"`{name}` must hold real numbers, but holds a {type(example).__name__}. Convert it first.")
+
+
+def as_numbers(name: str, value: Input) -> Any:
+    """A JAX array, NumPy array or Python float, in its own dtype. Missing and masked entries become NaN."""
+    if isinstance(value, jax.Array):
+        array: Any = value
+    elif type(value) in (float, int, bool):
+        return float(value)
+    elif value is None:
+        raise _not_numeric(name, value)
+    elif isinstance(value, list | tuple) and _holds_tracer(value):
+        array = jnp.asarray(value)
+    else:
+        try:
+            array = np.ma.asarray(value) if isinstance(value, list | tuple) and _holds_mask(value) else value
+            array = np.asanyarray(array)
+        except ValueError as error:
+            raise ValueError(
+                f"`{name}` has rows of different lengths. Join them and pass `groups=`, or pad them and pass `where=`."
+            ) from error
+        if array.dtype == object:
+            array = _unbox(name, value, array)
+    if array.dtype.kind not in "fiub" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise _not_numeric(name, array.ravel()[0] if array.size else array.dtype)
+    if isinstance(array, np.ndarray):
+        array = np.where(array.mask, np.nan, array.data) if np.ma.is_masked(array) else np.asarray(array)  # type: ignore[attr-defined]
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def _holds_tracer(items: list | tuple) -> bool:
+    kinds = set(map(type, items))
+    nested = (item for item in items if isinstance(item, list | tuple)) if kinds & {list, tuple} else ()
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds) or any(map(_holds_tracer, nested))
+
+
+def _holds_mask(items: list | tuple) -> bool:
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, items)))
+
+
+def as_array(name: str, value: Input) -> Any:
+    """`as_numbers`, made safe to hand to `jit`, which would wrap 64-bit integers around when x64 is off."""
+    array = as_numbers(name, value)
+    if isinstance(array, np.ndarray) and array.dtype.itemsize > 4 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        with np.errstate(over="ignore"):
+            return array.astype(np.float32)
+    return array
+
+
+def as_data(name: str, value: Input, event_axes: int = 0, keep: Any = None) -> Any:
+    """`as_array`, refusing data whose spread float32 would round away. `keep` marks the rows that count."""
+    wide = as_numbers(name, value)
+    array = as_array(name, wide)
+    if isinstance(wide, np.ndarray) and wide.size and wide.ndim >= event_axes and wide.dtype != np.float32:
+        narrows = wide.dtype.itemsize >= 4 and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        if narrows and not isinstance(keep, jax.core.Tracer):
+            _refuse_rounding(name, wide, event_axes, keep)
+    return array
+
+
+def _refuse_rounding(name: str, wide: np.ndarray, event_axes: int, keep: Any) -> None:
+    if keep is not None:
+        wide = np.where(np.reshape(keep, np.shape(keep) + (1,) * event_axes), wide, np.nan)
+    columns = wide.reshape(-1, wide.shape[-1] if event_axes else 1)
+    with np.errstate(all="ignore"):
+        # The range of a sample of rows bounds the standard deviation from below, which clears most data cheaply.
+        sample = columns[:: 1 + len(columns) // 256].astype(float)
+        spread = (np.fmax.reduce(sample) - np.fmin.reduce(sample)) / np.sqrt(2 * len(columns))
+        largest = max(float(np.fmax.reduce(columns, None)), -float(np.fmin.reduce(columns, None)))
+        for j in np.flatnonzero(~(largest * 2.0**-24 <= 0.01 * spread) | (not 1e-30 < largest < 1e30)):
+            column = columns[np.isfinite(columns[:, j]), j].astype(float)
+            if column.size and column.min() < column.max():
+                error, deviation = np.abs(column - column.astype(np.float32)).max(), column.std()
+                if error > 0.01 * deviation:
+                    raise ValueError(
+                        f"float32 would round {f'column {j} of ' if event_axes else ''}`{name}` by {error:.3g}, over "
+                        f"1% of its standard deviation of {deviation:.3g}. Subtract an offset such as "
+                        f"{column[0]:.9g} first, or set `jax.config.update('jax_enable_x64', True)`."
+                    )
+
+
+def as_mask(name: str, value: Input) -> Any:
+    """Booleans. Concrete zeros and ones pass too."""
+    mask = as_numbers(name, value)
+    if jnp.result_type(mask) == bool:
+        return mask
+    if isinstance(mask, jax.core.Tracer) or not np.isin(mask, (0, 1)).all():
+        raise TypeError(f"`{name}` must hold True or False, with nothing missing. Pass a comparison, or use `weights`.")
+    return np.asarray(mask, bool)
+
+
+def as_group_ids(value: Input) -> Any:
+    """One integer per row. Concrete whole floats pass too."""
+    ids = as_numbers("groups", value)
+    if np.ndim(ids) != 1:
+        raise ValueError(f"`groups` must have one id per row, shape (n,), but has shape {np.shape(ids)}.")
+    if isinstance(ids, jax.core.Tracer):
+        if ids.dtype.kind == "f":
+            raise TypeError(f"`groups` must hold integers, but has dtype {ids.dtype}. Cast it with `astype(int)`.")
+        return ids
+    if ids.dtype.kind not in "iub" or (ids.dtype.itemsize > 4 and isinstance(ids, np.ndarray)):
+        with np.errstate(invalid="ignore"):
+            narrow = np.asarray(ids).astype(np.int32)
+        if not np.array_equal(narrow, ids):
+            raise ValueError(
+                f"`groups` must hold ids 0, 1, 2, ..., but holds {np.asarray(ids)[narrow != ids][0]}. Number the "
+                "groups with `pandas.factorize`, and leave rows without a group out with `where=`."
+            )
+        return narrow
+    return ids
+
+
+def float_dtype(tree: Any) -> np.dtype:
+    """The dtype to compute in: JAX's promotion of the leaves, and at least float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(jnp.result_type(0.0, *jax.tree.leaves(tree)), jnp.float32)
+
+
+def promote(tree: T) -> T:
+    """Cast all leaves to their common float dtype. Python numbers alone stay weakly typed."""
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    if all(leaf.weak_type and leaf.dtype.kind == "f" for leaf in leaves):
+        return jax.tree.map(jnp.asarray, tree)
+    return cast_to(tree, float_dtype(tree))
+
+
+def cast_to(tree: T, dtype: Any) -> T:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(dtype), tree)

@@ -1,0 +1,1 @@
+"""The contract that all families share, then one file per model."""

@@ -1,0 +1,87 @@
+"""Elementary operations that keep their digits, in value and in derivative."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def epsilon(x: ArrayLike) -> float:
+    """The spacing of floats at 1, in the dtype of `x`."""
+    return float(jnp.finfo(jnp.result_type(x)).eps)
+
+
+def is_double(x: ArrayLike) -> bool:
+    return jnp.result_type(x) == jnp.float64
+
+
+@jax.custom_jvp
+def divide(a: ArrayLike, b: ArrayLike) -> Array:
+    """a / b. JAX's own derivative squares b, which leaves float32 once b passes 1e±19."""
+    return jnp.true_divide(a, b)
+
+
+@divide.defjvp
+def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, b), (da, db) = primals, tangents
+    quotient = divide(a, b)
+    return quotient, (da - quotient * db) * divide(1.0, b)
+
+
+def ratio(a: ArrayLike, b: ArrayLike) -> Array:
+    """a / b, and 0 where b is 0."""
+    zero = jnp.equal(b, 0)
+    return jnp.where(zero, 0, divide(a, jnp.where(zero, 1, b)))
+
+
+@jax.custom_jvp
+def log(x: ArrayLike) -> Array:
+    """ln x, with higher derivatives that stay in range."""
+    return jnp.log(x)
+
+
+log.defjvps(lambda dx, _, x: dx * divide(1.0, x))
+
+
+def log1p(x: ArrayLike) -> Array:
+    return jnp.log1p(x)
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Horner's rule, from the constant term up. Unlike `jnp.polyval` it fuses with its neighbours."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def log1pmx_series(x: Array) -> Array:
+    """ln(1 + x) − x for |x| ≤ ½, from ln(1 + x) = 2 atanh(x / (2 + x))."""
+    s = x / (2 + x)
+    return s * (s * s * polynomial([2 / (2 * k + 3) for k in range(16 if is_double(x) else 7)], s * s) - x)
+
+
+def log1pmx(x: Array, one_plus_x: Array | None = None) -> Array:
+    """ln(1 + x) − x, without cancellation near 0. Near x = −1, pass 1 + x too if you have it more exactly."""
+    small = jnp.abs(x) <= 0.5
+    one_plus_x = 1 + x if one_plus_x is None else one_plus_x
+    return jnp.where(small, log1pmx_series(jnp.where(small, x, 0)), log(jnp.where(small, 1, one_plus_x)) - x)
+
+
+def accumulate(high: Array, low: ArrayLike, increment: ArrayLike) -> tuple[Array, Array]:
+    """Add to a number held as high + low. The new low is what rounding dropped (Knuth's two-sum)."""
+    addend = increment + lax.stop_gradient(jnp.asarray(low))
+    total = high + addend
+    taken = total - high
+    dropped = (high - (total - taken)) + (addend - taken)
+    return total, lax.stop_gradient(jnp.where(jnp.isinf(total), 0, dropped))
+
+
+def expand(x: ArrayLike, axes: int) -> Array:
+    """Append unit axes, so that a batch of scalars broadcasts against a batch of vectors or matrices."""
+    return jnp.reshape(x, jnp.shape(x) + (1,) * axes)

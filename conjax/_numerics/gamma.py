@@ -1,0 +1,134 @@
+"""Differences of log-gamma functions, arranged so that the large terms cancel on paper and not in floating point."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from conjax._numerics.elementary import divide, is_double, log, log1p, log1pmx, log1pmx_series, polynomial
+
+# B₂ₖ / (2k (2k − 1)), for the Bernoulli numbers B.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)
+
+
+def _reach(a: Array) -> int:
+    """From here up, Stirling's series is exact to rounding."""
+    return 10 if is_double(a) else 4
+
+
+def _series(inverse: Array) -> Array:
+    return inverse * polynomial(_STIRLING[: 8 if is_double(inverse) else 4], inverse * inverse)
+
+
+def _series_slope(inverse: Array) -> Array:
+    slopes = [-(2 * k + 1) * c for k, c in enumerate(_STIRLING[: 8 if is_double(inverse) else 4])]
+    return inverse * inverse * polynomial(slopes, inverse * inverse)
+
+
+def _shifted(a: Array) -> tuple[Array, Array]:
+    """lnΓ(a) − (a − ½) ln b + b − ½ ln 2π and ψ(a) − ln b, at b = a + reach, by the recurrence of Γ."""
+    inverse = 1 / (a + _reach(a))
+    product, slope = a * inverse, inverse
+    for i in range(1, _reach(a)):
+        factor = (a + i) * inverse
+        product, slope = product * factor, slope * factor + product * inverse
+    return _series(inverse) - log(product), _series_slope(inverse) - inverse / 2 - divide(slope, product)
+
+
+def stirling_error(a: Array) -> Array:
+    """lnΓ(a) − (a − ½) ln a + a − ½ ln 2π, for a > 0. It falls off as 1 / 12a."""
+    reach = _reach(a)
+    large = a >= reach
+    small = jnp.where(large, 1, a)
+    below = _shifted(small)[0] + (small - 0.5) * log1p(divide(reach, small)) - reach
+    return jnp.where(large, _series(1 / jnp.where(large, a, reach)), below)
+
+
+def log_rising_factorial(a: Array, h: Array) -> Array:
+    """lnΓ(a + h) − lnΓ(a)."""
+    return log_gamma_mixture(a, jnp.ones_like(a), h, jnp.zeros_like(a))
+
+
+@jax.custom_jvp
+def log_gamma_mixture(alpha: Array, beta: Array, power: Array, decay: Array) -> Array:
+    """ln E[λ^power exp(−decay λ)] for λ ~ Gamma(α, β), the evidence of every model with a gamma prior.
+
+    With α' = α + power and β' = β + decay it is lnΓ(α') − lnΓ(α) + α ln β − α' ln β'.
+    """
+    shifted = alpha + _reach(alpha)
+    gammas = (alpha - 0.5) * log1p(power / shifted) + (_shifted(alpha + power)[0] - _shifted(alpha)[0])
+    rate = log((shifted + power) / (beta + decay))
+    return jnp.where(power == 0, 0, gammas + power * (rate - 1)) - alpha * log1p(decay / beta)
+
+
+def _prior_tangent(primals: tuple[Array, ...], d_alpha: Array, d_beta: Array) -> Array:
+    """The change in `log_gamma_mixture` with α and β."""
+    alpha, beta, power, decay = primals
+    rate, after = divide(alpha, beta), alpha + power
+    surprise = divide(power - rate * decay, alpha + rate * decay)  # the relative change in the mean of λ
+    digammas = log1p(power / (alpha + _reach(alpha))) + (_shifted(after)[1] - _shifted(alpha)[1])
+    by_alpha = digammas - log1p(divide(decay, beta))
+    # Under a strong prior the slopes in α and β nearly cancel along a line of constant mean, which is the line
+    # that a fit follows towards infinite α. There, take the slope along that line from its own series.
+    strong = (jnp.minimum(alpha, after) >= _reach(alpha)) & (jnp.abs(surprise) <= 0.5)
+    inverse, inverse_after = (1 / jnp.maximum(a, 1) for a in (alpha, after))
+    along = log1pmx_series(jnp.where(strong, surprise, 0)) + power * inverse * inverse_after / 2
+    along += _series_slope(inverse_after) - _series_slope(inverse)
+    return (
+        jnp.where(strong, along, by_alpha) * d_alpha
+        + jnp.where(strong, surprise, 0) * (d_alpha - rate * d_beta)
+        - jnp.where(strong, 0, surprise) * (rate * d_beta)
+    )
+
+
+def _tangent(primals: tuple[Array, ...], tangents: tuple[Array, ...], pivot: Array | None) -> Array:
+    alpha, beta, power, decay = primals
+    moves = [not isinstance(t, SymbolicZero) for t in tangents]
+    total = jnp.zeros(jnp.broadcast_shapes(*(p.shape for p in primals)), alpha.dtype)
+    if moves[0] or moves[1]:
+        total += _prior_tangent(primals, *(tangents[i] if moves[i] else jnp.zeros_like(primals[i]) for i in (0, 1)))
+    if moves[2]:
+        scale = beta + decay if pivot is None else (beta + decay) * pivot
+        total += (log(divide(alpha + power + _reach(alpha), scale)) + _shifted(alpha + power)[1]) * tangents[2]
+    if moves[3]:
+        total += ((0 if pivot is None else pivot) - divide(alpha + power, beta + decay)) * tangents[3]
+    return total
+
+
+log_gamma_mixture.defjvp(lambda p, t: (log_gamma_mixture(*p), _tangent(p, t, None)), symbolic_zeros=True)
+
+
+def log_poisson_ratio(count: Array, exposure: Array, rate: Array, pivot: Array) -> Array:
+    """ln of the Poisson likelihood at `rate` over that at `pivot`, for a pivot near count / exposure."""
+    change, expected = divide(rate - pivot, pivot), exposure * pivot
+    curvature = log1pmx(change, divide(rate, pivot))
+    logarithm = jnp.where(jnp.abs(change) <= 0.5, curvature + change, log(divide(rate, pivot)))
+    return (count - expected) * logarithm + expected * curvature
+
+
+@jax.custom_jvp
+def log_poisson_mixture(alpha: Array, beta: Array, count: Array, exposure: Array, pivot: Array) -> Array:
+    """`log_gamma_mixture`, less the log likelihood count · ln(pivot) − exposure · pivot at a constant `pivot`.
+
+    Both grow as count · ln(count), while their difference stays near ln(count).
+    """
+    rate, prior_rate = (alpha + count) / (beta + exposure), alpha / beta
+    surprise = (count - prior_rate * exposure) / (alpha + prior_rate * exposure)
+    gammas = stirling_error(alpha + count) - stirling_error(alpha) - log1p(count / alpha) / 2
+    prior_deviance = alpha * log1pmx(surprise, rate / prior_rate)
+    return log_poisson_ratio(count, exposure, rate, pivot) + prior_deviance + jnp.where(count == 0, 0, gammas)
+
+
+log_poisson_mixture.defjvp(lambda p, t: (log_poisson_mixture(*p), _tangent(p[:4], t, p[4])), symbolic_zeros=True)
+
+
+def poisson_pivot(count: Array, exposure: Array) -> Array:
+    """A positive constant rate near count / exposure."""
+    return jax.lax.stop_gradient(jnp.maximum(count, 0.5) / jnp.where(exposure > 0, exposure, 1))
+
+
+def log_poisson(count: Array, mean: Array) -> Array:
+    """ln Poisson(count | mean), for any real count ≥ 0, in Loader's saddle-point form."""
+    k, m = jnp.where(count == 0, 1, count), jnp.where(count == 0, 1, mean)
+    saddle = k * log1pmx(divide(m - k, k), divide(m, k)) - stirling_error(k) - log(2 * jnp.pi * k) / 2
+    return jnp.where(count == 0, -mean, saddle)

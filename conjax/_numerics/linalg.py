@@ -1,0 +1,178 @@
+"""Linear algebra on batches of matrices, at full precision.
+
+One matrix goes to LAPACK. A batch of small ones is factorised in plain JAX with the batch as the last axis, which is
+faster, and avoids a deadlock between concurrent batched LAPACK calls in jaxlib 0.10. `jax.vmap` reaches the same code.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from conjax._numerics.elementary import epsilon
+from conjax._numerics.kernels import batch_kernel, on_one_cpu
+
+_SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
+
+
+def diagonal(matrix: Array) -> Array:
+    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+def diagonal_matrix(vector: Array) -> Array:
+    return jnp.where(jnp.eye(vector.shape[-1], dtype=bool), vector[..., None], 0)
+
+
+def identity_like(matrix: Array) -> Array:
+    return jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+
+def outer(a: Array, b: Array) -> Array:
+    return a[..., :, None] * b[..., None, :]
+
+
+def symmetrize(matrix: Array) -> Array:
+    return matrix / 2 + matrix.mT / 2
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b. A GPU rounds float32 factors to 10 bits unless asked not to."""
+    return jnp.einsum("...ij,...jk->...ik", a, b, precision=lax.Precision.HIGHEST)
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    return jnp.einsum("...ij,...j->...i", matrix, vector, precision=lax.Precision.HIGHEST)
+
+
+def gram(a: Array, b: Array) -> Array:
+    """aᵀ b."""
+    return jnp.einsum("...ni,...nj->...ij", a, b, precision=lax.Precision.HIGHEST)
+
+
+def log_determinant(root: Array) -> Array:
+    """ln |L Lᵀ| for a triangular L."""
+    return 2 * jnp.log(jnp.abs(diagonal(root))).sum(-1)
+
+
+def _batch_last(x: Array) -> Array:
+    return jnp.moveaxis(x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]), 0, -1)
+
+
+def _batch_first(x: Array, batch: tuple[int, ...]) -> Array:
+    return jnp.moveaxis(x, -1, 0).reshape(batch + x.shape[:2])
+
+
+def _each(function: object, batch: tuple[int, ...], *matrices: Array) -> Array:
+    """Call LAPACK on every member: one after another on a CPU, all at once elsewhere."""
+    assert callable(function)
+    if not on_one_cpu():
+        return function(*matrices)
+    flat = [m.reshape(math.prod(batch), *m.shape[-2:]) for m in matrices]
+    result = lax.map(lambda members: function(*members), flat)
+    return result.reshape(batch + result.shape[1:])
+
+
+@batch_kernel(2)
+def _cholesky(matrix: Array) -> Array:
+    batch, size = matrix.shape[:-2], matrix.shape[-1]
+    lapack = lambda m: lax.linalg.cholesky(m, symmetrize_input=False)
+    if size > _SMALL or (size > 2 and math.prod(batch) == 1) or not size:
+        return _each(lapack, batch, matrix) if batch else lapack(matrix)
+    index = jnp.arange(size)[:, None]
+
+    def eliminate(j: Array, a: Array) -> Array:
+        column = jnp.where(index >= j, a[j] * lax.rsqrt(a[j, j]), 0)
+        return jnp.where((index == j)[..., None], column, a - column[:, None] * column)
+
+    return _batch_first(lax.fori_loop(0, size, eliminate, _batch_last(matrix)), batch).mT
+
+
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    """The lower triangular L with L Lᵀ = matrix, for a symmetric matrix. It holds NaN if there is none."""
+    return _cholesky(matrix)
+
+
+def lower_half(matrix: Array) -> Array:
+    """The lower triangular Φ with Φ + Φᵀ = matrix."""
+    return jnp.tril(matrix) * (1 - identity_like(matrix) / 2)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = cholesky(*primals)
+    return root, matmul(root, lower_half(whiten(root, symmetrize(*tangents))))
+
+
+def _substitute(root: Array, right: Array, transpose: bool) -> Array:
+    batch, size = jnp.broadcast_shapes(root.shape[:-2], right.shape[:-2]), root.shape[-1]
+    right = jnp.broadcast_to(right, batch + right.shape[-2:])
+    root = root.reshape((1,) * (right.ndim - root.ndim) + root.shape)
+    # Batch axes along which the factor is shared become further right-hand sides.
+    if shared := tuple(i for i, length in enumerate(batch) if root.shape[i] == 1):
+        behind = tuple(range(-len(shared), 0))
+        folded = jnp.moveaxis(right, shared, behind)
+        lead = folded.shape[: right.ndim - len(shared) - 1]
+        columns = folded.reshape(*lead, math.prod(folded.shape[len(lead) :]))
+        return jnp.moveaxis(_substitute(root.squeeze(shared), columns, transpose).reshape(folded.shape), behind, shared)
+    lapack = lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True, lower=True, transpose_a=transpose)
+    if size > _SMALL or (size > 2 and not batch) or not size:
+        return _each(lapack, batch, root, right) if batch else lapack(root, right)
+    triangle, index = _batch_last(root if transpose else root.mT), jnp.arange(size)[:, None, None]
+
+    def eliminate(step: Array, x: Array) -> Array:
+        j = size - 1 - step if transpose else step
+        row = x[j] / triangle[j, j]
+        pending = index < j if transpose else index > j
+        return jnp.where(index == j, row, jnp.where(pending, x - triangle[j][:, None] * row, x))
+
+    return _batch_first(lax.fori_loop(0, size, eliminate, _batch_last(right)), batch)
+
+
+_forward = batch_kernel(2, 2)(lambda root, right: _substitute(root, right, False))
+_backward = batch_kernel(2, 2)(lambda root, right: _substitute(root, right, True))
+
+
+def solve(root: Array, right: Array, *, transpose: bool = False) -> Array:
+    """L⁻¹ right, or L⁻ᵀ right, for a lower triangular L."""
+    batch = jnp.broadcast_shapes(root.shape[:-2], right.shape[:-2])
+    first, second = (_backward, _forward) if transpose else (_forward, _backward)
+    return lax.custom_linear_solve(
+        lambda x: matmul(jnp.tril(root).mT if transpose else jnp.tril(root), x),
+        jnp.broadcast_to(right, batch + right.shape[-2:]),
+        lambda _, b: first(root, b),
+        lambda _, b: second(root, b),
+    )
+
+
+def solve_vector(root: Array, vector: Array, *, transpose: bool = False) -> Array:
+    return solve(root, vector[..., None], transpose=transpose)[..., 0]
+
+
+def whiten(root: Array, matrix: Array) -> Array:
+    """L⁻¹ matrix L⁻ᵀ, for a symmetric matrix."""
+    return solve(root, solve(root, matrix).mT)
+
+
+def inverse_root(root: Array) -> Array:
+    return solve(root, identity_like(root))
+
+
+def cholesky_of_inverse(matrix: Array) -> Array:
+    """The Cholesky factor of matrix⁻¹, found without inverting first: factorise in reverse order."""
+    return inverse_root(cholesky(matrix[..., ::-1, ::-1])).mT[..., ::-1, ::-1]
+
+
+def has_full_rank(root: Array) -> Array:
+    """Whether every pivot of a Cholesky factor stands clear of rounding."""
+    return (diagonal(root) ** 2 > 4 * epsilon(root) * (root * root).sum(-1)).all(-1) & jnp.isfinite(root).all((-2, -1))
+
+
+def is_definite(matrix: Array) -> Array:
+    return has_full_rank(cholesky(lax.stop_gradient(matrix)))
+
+
+def is_semidefinite(matrix: Array) -> Array:
+    scale = diagonal(matrix)
+    return is_definite(matrix + diagonal_matrix(jnp.where(scale == 0, 1e-30, epsilon(matrix) ** 0.5 * scale)))

@@ -1,0 +1,1 @@
+"""Centred, mergeable summaries of data."""
