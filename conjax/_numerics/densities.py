@@ -1,0 +1,77 @@
+"""Log densities in saddle-point form, whose terms are no larger than their sum however large the shapes are."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from conjax._numerics.elementary import LOG_2PI, divide, log, log1p, log1pmx_series
+from conjax._numerics.gamma import log_poisson, log_poisson_mixture, poisson_pivot, stirling_error
+
+
+def _log_ratio(a: Array, m: Array, excess: Array) -> Array:
+    """ln(m / a), for m = a + excess."""
+    near, quotient = jnp.abs(excess) <= a / 2, divide(m, a)
+    in_range = (quotient > 0) & (quotient < jnp.inf)
+    far = log(jnp.where(in_range, quotient, m)) - log(jnp.where(in_range, 1, a))
+    return jnp.where(near, log1p(divide(jnp.where(near, excess, 0), a)), far)
+
+
+@jax.custom_jvp
+def deviance(a: Array, m: Array, excess: Array) -> Array:
+    """m − a − a ln(m / a). The caller supplies `excess` = m − a, which it may know more exactly."""
+    return jnp.where(jnp.abs(excess) <= a / 2, -a * log1pmx_series(excess / a), excess - a * _log_ratio(a, m, excess))
+
+
+@deviance.defjvp
+def _deviance_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (_, m, excess), (da, dm, _) = primals, tangents
+    return deviance(*primals), divide(excess, m) * dm - _log_ratio(*primals) * da
+
+
+def log_gamma_kernel(a: Array, x: Array) -> Array:
+    """ln(xᵃ e⁻ˣ / Γ(a)), the log density of the logarithm of a gamma variable."""
+    return (log(a) - LOG_2PI) / 2 - stirling_error(a) - deviance(a, x, x - a)
+
+
+def log_beta_kernel(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """ln(xᵃ yᵇ / B(a, b)) for x + y = 1, the log density of the logit of a beta variable."""
+    n, excess = a + b, b * x - a * y
+    peak = (log(a * divide(b, n)) - LOG_2PI) / 2 + stirling_error(n) - stirling_error(a) - stirling_error(b)
+    return peak - deviance(a, n * x, excess) - deviance(b, n * y, -excess)
+
+
+def log_density_at_zero(a: Array, log_factor: Array) -> Array:
+    """The limit at 0 of a log density that behaves as factor · xᵃ⁻¹."""
+    return log_factor + jnp.where(a == 1, 0, lax.stop_gradient(1 - a) * jnp.inf)
+
+
+def log_gamma_density(a: Array, rate: Array, x: Array) -> Array:
+    """The log density of Gamma(a, rate) at any x."""
+    outside, small = (x <= 0) | (rate * x == jnp.inf), a < 4
+    at = jnp.where(outside, 1, x)
+    # The plain formula has nothing to cancel at small shapes, and survives the underflow of rate · x.
+    plain = (a - 1) * log(at) + a * log(rate) - rate * at - lax.lgamma(a)
+    product = jnp.where(rate * at > 0, rate * at, 1)
+    plain = jnp.where(rate * at > 0, (a - 1) * log(product) + log(rate) - product - lax.lgamma(a), plain)
+    inside = jnp.where(small | (rate * at == 0), plain, log_gamma_kernel(a, product) - log(at))
+    edge = jnp.where(x == 0, log_density_at_zero(a, log(rate)), 0 * (a + rate) - jnp.inf)
+    return jnp.where(outside, edge, inside)
+
+
+def log_negative_binomial(count: Array, alpha: Array, beta: Array) -> Array:
+    """The log probability of a count ≥ 0 from a Poisson whose mean is Gamma(α, β)."""
+    count, one = lax.stop_gradient(count), jnp.ones_like(count)
+    pivot = poisson_pivot(count, one)
+    positive = log_poisson(count, pivot) + log_poisson_mixture(alpha, beta, count, one, pivot)
+    return jnp.where(count == 0, -alpha * log1p(divide(1.0, beta)), positive)
+
+
+def log_dirichlet_multinomial(counts: Array, trials: Array, concentration: Array) -> Array:
+    """The log probability of counts (..., k) that sum to `trials`: negative binomials, given their total.
+
+    Any common rate will do. This one puts the total at its mean, so that nothing large is subtracted.
+    """
+    total = concentration.sum(-1)
+    rate = lax.stop_gradient(total / jnp.maximum(trials, 0.5))
+    parts = log_negative_binomial(counts, concentration, rate[..., None]).sum(-1)
+    return jnp.where(trials == 0, 0 * total, parts - log_negative_binomial(trials, total, rate))
