@@ -40,22 +40,29 @@ def log_beta_kernel(a: Array, b: Array, x: Array, y: Array) -> Array:
     return peak - deviance(a, n * x, excess) - deviance(b, n * y, -excess)
 
 
-def log_density_at_zero(a: Array, log_factor: Array) -> Array:
-    """The limit at 0 of a log density that behaves as factor · xᵃ⁻¹."""
-    return log_factor + jnp.where(a == 1, 0, lax.stop_gradient(1 - a) * jnp.inf)
+def _log_density_at_zero(a: Array, factor: Array) -> Array:
+    """The limit at 0 of a log density that behaves as xᵃ⁻¹, and as `factor` if a is 1."""
+    return log(factor) + jnp.where(a == 1, 0, jnp.where(a < 1, jnp.inf, -jnp.inf))
 
 
 def log_gamma_density(a: Array, rate: Array, x: Array) -> Array:
     """The log density of Gamma(a, rate) at any x."""
-    outside, small = (x <= 0) | (rate * x == jnp.inf), a < 4
+    outside = (x <= 0) | (rate * x == jnp.inf)
     at = jnp.where(outside, 1, x)
-    # The plain formula has nothing to cancel at small shapes, and survives the underflow of rate · x.
-    plain = (a - 1) * log(at) + a * log(rate) - rate * at - lax.lgamma(a)
-    product = jnp.where(rate * at > 0, rate * at, 1)
-    plain = jnp.where(rate * at > 0, (a - 1) * log(product) + log(rate) - product - lax.lgamma(a), plain)
-    inside = jnp.where(small | (rate * at == 0), plain, log_gamma_kernel(a, product) - log(at))
-    edge = jnp.where(x == 0, log_density_at_zero(a, log(rate)), 0 * (a + rate) - jnp.inf)
-    return jnp.where(outside, edge, inside)
+    underflows = rate * at == 0
+    scaled = jnp.where(underflows, 1, rate * at)
+    # At small shapes the plain formula has nothing to cancel, and its slope near 0 is exact.
+    plain = (a - 1) * jnp.where(underflows, log(rate) + log(at), log(scaled)) + log(rate) - rate * at - lax.lgamma(a)
+    inside = jnp.where((a < 4) | underflows, plain, log_gamma_kernel(a, scaled) - log(at))
+    return jnp.where(outside, jnp.where(x == 0, _log_density_at_zero(a, rate), -jnp.inf), inside)
+
+
+def log_beta_density(a: Array, b: Array, x: Array) -> Array:
+    """The log density of Beta(a, b) at any x."""
+    outside = (x <= 0) | (x >= 1)
+    at = jnp.where(outside, 0.5, x)
+    edge = jnp.where(x == 0, _log_density_at_zero(a, b), jnp.where(x == 1, _log_density_at_zero(b, a), -jnp.inf))
+    return jnp.where(outside, edge, log_beta_kernel(a, b, at, 1 - at) - log(at) - log1p(-at))
 
 
 def log_negative_binomial(count: Array, alpha: Array, beta: Array) -> Array:
@@ -75,3 +82,10 @@ def log_dirichlet_multinomial(counts: Array, trials: Array, concentration: Array
     rate = lax.stop_gradient(total / jnp.maximum(trials, 0.5))
     parts = log_negative_binomial(counts, concentration, rate[..., None]).sum(-1)
     return jnp.where(trials == 0, 0 * total, parts - log_negative_binomial(trials, total, rate))
+
+
+def log_beta_binomial(count: Array, trials: Array, a: Array, b: Array) -> Array:
+    """`log_dirichlet_multinomial` for two categories."""
+    rate = lax.stop_gradient((a + b) / jnp.maximum(trials, 0.5))
+    parts = log_negative_binomial(count, a, rate) + log_negative_binomial(trials - count, b, rate)
+    return jnp.where(trials == 0, 0 * rate, parts - log_negative_binomial(trials, a + b, rate))
