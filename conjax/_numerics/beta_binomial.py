@@ -1,15 +1,13 @@
 """Tails and quantiles of the beta-binomial. They have no closed form, so they are summed, a block at a time."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.densities import log_beta_binomial
 from conjax._numerics.elementary import accumulate, epsilon
+from conjax._numerics.forward import forward_differentiated
 from conjax._numerics.incomplete import centre
-from conjax._numerics.tails import both_sides, partials
+from conjax._numerics.tails import both_sides
 
 
 def _block(like: Array) -> Array:
@@ -18,16 +16,16 @@ def _block(like: Array) -> Array:
     return jnp.arange(length, dtype=like.dtype).reshape(-1, *(1,) * like.ndim)
 
 
-def _log_sum_down(count: Array, trials: Array, a: Array, b: Array) -> Array:
+@forward_differentiated
+def _log_cdf(count: Array, trials: Array, a: Array, b: Array) -> Array:
     """ln P(X ≤ count), summed downwards until the rest cannot matter."""
     offsets, zero = _block(count), jnp.zeros_like(count)
-    log_prob = lambda k: jnp.where(k < 0, -jnp.inf, log_beta_binomial(jnp.maximum(k, 0), trials, a, b))
-    at_zero = log_prob(zero)
 
     def add_block(state: tuple[Array, ...]) -> tuple[Array, ...]:
         blocks, _, unit, total, low = state
         counts = count - (blocks * len(offsets) + offsets)
-        terms = log_prob(counts)
+        both = log_beta_binomial(jnp.concatenate([zero[None], jnp.maximum(counts, 0)]), trials, a, b)
+        at_zero, terms = both[0], jnp.where(counts < 0, -jnp.inf, both[1:])
         # The unit moves seldom, so that rescaling adds no rounding to a long sum.
         largest = lax.stop_gradient(terms.max(0))
         new_unit = jnp.where(largest > unit + 20, largest, unit)
@@ -37,28 +35,14 @@ def _log_sum_down(count: Array, trials: Array, a: Array, b: Array) -> Array:
         rest = counts[-1] * jnp.exp(jnp.maximum(terms[-1], at_zero) - new_unit)
         return blocks + 1, rest > epsilon(count) * total / 4, new_unit, total, low
 
-    start = jnp.zeros((), count.dtype), jnp.ones_like(count, bool), lax.stop_gradient(at_zero), zero, zero
+    start = jnp.zeros((), count.dtype), jnp.ones_like(count, bool), zero - jnp.inf, zero, zero
     _, _, unit, total, _ = lax.while_loop(lambda state: state[1].any(), add_block, start)
     return unit + jnp.log(total)
 
 
-@jax.custom_jvp
-def _log_cdf(count: Array, trials: Array, a: Array, b: Array) -> Array:
-    return _log_sum_down(count, trials, a, b)
-
-
-def _log_cdf_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    value = _log_cdf(*primals)
-    slopes = partials(lambda a, b: _log_sum_down(*primals[:2], a, b), primals[2:], tangents[2:])
-    return value, sum((slope * tangent for slope, tangent in slopes), jnp.zeros_like(value))
-
-
-_log_cdf.defjvp(_log_cdf_jvp, symbolic_zeros=True)
-
-
 def log_tails(count: Array, trials: Array, a: Array, b: Array) -> tuple[Array, Array]:
     """ln P(X ≤ count) and ln P(X > count), for a whole number `count`."""
-    count, trials, a, b = jnp.broadcast_arrays(count, trials, a, b)
+    count, trials, a, b = jnp.broadcast_arrays(*lax.stop_gradient((count, trials)), a, b)
     lower = (count + 0.5) * centre(b) < (trials - count - 0.5) * centre(a)
     # An upper tail of the successes is a lower tail of the failures.
     last = jnp.where(lower, count, trials - count - 1)

@@ -37,7 +37,9 @@ def log_beta_kernel(a: Array, b: Array, x: Array, y: Array) -> Array:
     """ln(xᵃ yᵇ / B(a, b)) for x + y = 1, the log density of the logit of a beta variable."""
     n, excess = a + b, b * x - a * y
     peak = (log(a * divide(b, n)) - LOG_2PI) / 2 + stirling_error(n) - stirling_error(a) - stirling_error(b)
-    return peak - deviance(a, n * x, excess) - deviance(b, n * y, -excess)
+    unit = lax.stop_gradient(jnp.minimum(n, 1))  # the deviance is homogeneous, and n · x could underflow
+    a, b, n, excess = a / unit, b / unit, n / unit, excess / unit
+    return peak - unit * (deviance(a, n * x, excess) + deviance(b, n * y, -excess))
 
 
 def _log_density_at_zero(a: Array, factor: Array) -> Array:
@@ -87,5 +89,7 @@ def log_dirichlet_multinomial(counts: Array, trials: Array, concentration: Array
 def log_beta_binomial(count: Array, trials: Array, a: Array, b: Array) -> Array:
     """`log_dirichlet_multinomial` for two categories."""
     rate = lax.stop_gradient((a + b) / jnp.maximum(trials, 0.5))
-    parts = log_negative_binomial(count, a, rate) + log_negative_binomial(trials - count, b, rate)
-    return jnp.where(trials == 0, 0 * rate, parts - log_negative_binomial(trials, a + b, rate))
+    count, trials, a, b = jnp.broadcast_arrays(count, trials, a, b)
+    # One stacked call compiles in a third of the time of three.
+    parts = log_negative_binomial(jnp.stack([count, trials - count, trials]), jnp.stack([a, b, a + b]), rate)
+    return jnp.where(trials == 0, 0 * rate, parts[0] + parts[1] - parts[2])

@@ -37,7 +37,7 @@ def _mass_over_density(
 
     At u = `distance` the hazard is head + a₁ / (b₁ + a₂ / (b₂ + ...)), where `terms(n)` gives aₙ and bₙ.
     """
-    depth, order = (44, 36) if is_double(distance) else (12, 18)
+    depth, order = (60, 36) if is_double(distance) else (16, 18)
     nodes, weights = np.polynomial.legendre.leggauss(order)
 
     def deepen(rest: Array, n: Array) -> tuple[Array, None]:

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import ndtri
 
 from conjax._numerics.elementary import LOG_2PI, divide, is_double, log, log1p, polynomial
+from conjax._numerics.forward import forward_differentiated, moves, partials
 from conjax._numerics.gamma import stirling_error
 from conjax._numerics.roots import solve_in_logs
-from conjax._numerics.tails import partials
 
 LARGEST_DF = 1e30  # stands in for infinity
 
@@ -107,20 +106,11 @@ def _upper_tail(t: Array, df: Array, log_peak: Array) -> tuple[Array, Array, Arr
     return log_peak - z * z / 2 + log(total), slope, 1 - (1 + v) * damped * damped - slope
 
 
-@jax.custom_jvp
+@forward_differentiated
 def t_log_sf(t: Array, df: Array) -> Array:
     """ln P(T > t), for finite t ≥ 0."""
     df = jnp.minimum(df, LARGEST_DF)
     return _upper_tail(t, df, _log_peak(df))[0]
-
-
-def _t_log_sf_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    t, df = primals
-    value = t_log_sf(t, df)
-    return value, sum((s * tangent for s, tangent in partials(t_log_sf.fun, primals, tangents)), jnp.zeros_like(value))
-
-
-t_log_sf.defjvp(_t_log_sf_jvp, symbolic_zeros=True)
 
 
 @jax.custom_jvp
@@ -139,8 +129,8 @@ def _t_isf_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple
     (mass, df), t = primals, t_isf(*primals)
     at, mass = jnp.where(jnp.isinf(t), 1, t), jnp.where(jnp.isinf(t), 0.5, mass)
     per_log_mass = jnp.where(jnp.isinf(t), 0, -jnp.exp(log(mass) - t_log_density(at, df)))
-    slopes = partials(lambda df: -t_log_sf.fun(at, df), (df,), tangents[1:])
-    if not isinstance(tangents[0], SymbolicZero):
+    slopes = partials(lambda df: -t_log_sf(at, df), (df,), tangents[1:])
+    if moves(tangents[0]):
         slopes.append((divide(1.0, mass), tangents[0]))
     return t, sum((per_log_mass * slope * tangent for slope, tangent in slopes), jnp.zeros_like(t))
 

@@ -1,16 +1,16 @@
 """Log tail probabilities and quantiles of a positive variable, with derivatives, given one accurate tail at each x."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import ndtri
 
 from conjax._numerics.elementary import divide
+from conjax._numerics.forward import moves, partials
 from conjax._numerics.roots import solve_in_logs
 
 
@@ -49,19 +49,6 @@ def both_sides(is_lower: Array, log_mass: Array) -> tuple[Array, Array]:
     return jnp.where(is_lower, log_mass, rest), jnp.where(is_lower, rest, log_mass)
 
 
-def partials(function: Callable[..., Array], primals: Sequence[Array], tangents: Sequence[Any]) -> list[Any]:
-    """Pairs (partial derivative, tangent) of an elementwise function, for the arguments that move.
-
-    Forward mode finds them, so reverse mode need neither store a loop's steps nor visit unselected branches.
-    """
-
-    def partial(i: int) -> Array:
-        along = lambda value: function(*primals[:i], value, *primals[i + 1 :])
-        return jax.jvp(along, (primals[i],), (jnp.ones_like(primals[i]),))[1]
-
-    return [(partial(i), tangent) for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-
-
 def _interior(x: Array) -> tuple[Array, Array]:
     outside = (x <= 0) | (x == jnp.inf)
     return outside, jnp.where(outside, 1, x)
@@ -80,7 +67,7 @@ def _log_tails_jvp(law: Law, primals: tuple[Array, ...], tangents: tuple[Any, ..
     outside, at = _interior(x)
     tail = law.tail(at, *shapes)
     slopes = partials(lambda *s: law.tail(at, *s).log_mass, shapes, d_shapes)
-    if not isinstance(dx, SymbolicZero):
+    if moves(dx):
         slopes.append((divide(jnp.where(tail.is_lower, tail.hazard, -tail.hazard), at), dx))
     log_mass = jnp.where(outside, -jnp.inf, tail.log_mass)
     change = sum(jnp.where(log_mass == -jnp.inf, 0, slope) * tangent for slope, tangent in slopes)
@@ -115,7 +102,7 @@ def _quantile_jvp(law: Law, primals: tuple[Array, ...], tangents: tuple[Any, ...
     per_log_mass = at / law.tail(at, *shapes).side(lower)[1]
     slopes = partials(lambda *s: -law.tail(at, *s).side(lower)[0], shapes, d_shapes)
     for mass, tangent, believed in (below, d_below, lower), (above, d_above, ~lower):
-        if not isinstance(tangent, SymbolicZero):
+        if moves(tangent):
             slopes.append((jnp.where(believed, divide(1.0, mass), 0), tangent))
     return x, sum((jnp.where(outside, 0, per_log_mass * s) * tangent for s, tangent in slopes), jnp.zeros_like(x))
 
