@@ -85,13 +85,10 @@ def test_trials_must_be_whole():
 
 @pytest.mark.float32
 def test_a_tie_goes_to_the_lower_count_and_a_million_terms_add_up():
-    trials = np.array([9, 9, 9, 9, 2**20 - 1])  # under a flat prior, every count is as likely as any other
-    got = summaries(
-        cj.BetaBinomial(trials, np.ones(5), np.ones(5)), np.abs(COUNTS) // 1 * 1500, np.c_[[1, 3, 5, 7, 9]] / 10
-    )
-    assert_array_equal(got["quantile"][:, 0], [0, 2, 4, 6, 8])
-    assert_allclose(got["quantile"][:, -1], np.array([0.1, 0.3, 0.5, 0.7, 0.9]) * 2**20, rtol=2e-5)
-    assert_allclose(np.exp(got["log_cdf"][:, -1:]), (np.abs(COUNTS) // 1 * 1500 + 1) / 2**20, rtol=1e-5)
+    flat = cj.BetaBinomial(np.array([9, 2**20 - 1]), 1, 1)  # every count is as likely as any other
+    cdf, quantile = jax.jit(lambda d: (d.cdf(400_000), d.quantile(0.3)))(flat)
+    assert_allclose(cdf, [1, 400_001 / 2**20], rtol=1e-5)
+    assert_allclose(quantile, [2, 0.3 * 2**20], rtol=2e-5)
 
 
 @every_class

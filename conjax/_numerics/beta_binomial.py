@@ -35,7 +35,7 @@ def _log_cdf(count: Array, trials: Array, a: Array, b: Array) -> Array:
         rest = counts[-1] * jnp.exp(jnp.maximum(terms[-1], at_zero) - new_unit)
         return blocks + 1, rest > epsilon(count) * total / 4, new_unit, total, low
 
-    start = jnp.zeros((), count.dtype), jnp.ones_like(count, bool), zero - jnp.inf, zero, zero
+    start: tuple[Array, ...] = jnp.zeros((), count.dtype), jnp.ones_like(count, bool), zero - jnp.inf, zero, zero
     _, _, unit, total, _ = lax.while_loop(lambda state: state[1].any(), add_block, start)
     return unit + jnp.log(total)
 
@@ -63,6 +63,6 @@ def quantile(lower: Array, log_mass: Array, trials: Array, a: Array, b: Array) -
         short = (total + (low + sums) < 1) & (counts < trials)
         return blocks + 1, short[-1], passed + short.sum(0, zero.dtype), *accumulate(total, low, sums[-1])
 
-    start = jnp.zeros((), zero.dtype), jnp.ones_like(zero, bool), zero, zero, zero
+    start: tuple[Array, ...] = jnp.zeros((), zero.dtype), jnp.ones_like(zero, bool), zero, zero, zero
     passed = lax.while_loop(lambda state: state[1].any(), add_block, start)[2]
     return jnp.where(lower, passed, trials - passed)

@@ -38,7 +38,7 @@ def solve_in_logs(function: Callable[[Array], tuple[Array, Array, Array]], targe
         return steps + 1, done | short | ~(jnp.abs(new - x) > 2 * eps * x), new, low, high
 
     bracket = jnp.full_like(guess, smallest), jnp.full_like(guess, 1 / smallest)
-    start = jnp.array(0), ~jnp.isfinite(target), in_range(guess), *bracket
+    start: tuple[Array, ...] = jnp.array(0), ~jnp.isfinite(target), in_range(guess), *bracket
     x = lax.while_loop(lambda state: (state[0] < _MAX_STEPS) & ~state[1].all(), advance, start)[2]
     return jnp.where(x <= smallest, 0, jnp.where(x >= 1 / smallest, jnp.inf, x))
 
