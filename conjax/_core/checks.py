@@ -68,30 +68,45 @@ def _first_offence(ok: Array, held: ArrayLike) -> tuple[Array, tuple[Array, ...]
     return ok.all(), index, values[index]
 
 
-def checked(function: F, static: tuple[str, ...] = ()) -> F:
-    """Compile `function`, and raise `ValueError` if a concrete call breaks one of its requirements."""
+def _run(function: Callable[..., Any], *args: Any) -> tuple[Any, Array]:
+    with quietly():
+        result = function(*args)
+    return result, _holds_nan(result)
 
-    @functools.partial(jax.jit, static_argnames=static)
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> tuple[Any, Array]:
-        with quietly():
-            result = function(*args, **kwargs)
-        return result, _holds_nan(result)
 
-    @functools.partial(jax.jit, static_argnames=static)
-    @functools.wraps(function)
-    def diagnose(*args: Any, **kwargs: Any) -> dict[tuple[int, str], Any]:
-        with quietly() as recorded:
-            function(*args, **kwargs)
-        return {(i, message): _first_offence(ok, held) for i, (message, ok, held) in enumerate(recorded) if ok.size}
+def _diagnose(function: Callable[..., Any], *args: Any) -> dict[tuple[int, str], Any]:
+    with quietly() as recorded:
+        function(*args)
+    return {(i, message): _first_offence(ok, held) for i, (message, ok, held) in enumerate(recorded) if ok.size}
+
+
+# A compiled program takes a few hundred memory mappings, and Linux ends a process at 65,530. JAX alone would keep one
+# for every shape that it has met, which crashes a long job over data of many sizes.
+@functools.lru_cache(maxsize=100)
+def _program(mode: Callable[..., Any], function: Callable[..., Any], static: tuple[Any, ...], signature: Any) -> Any:
+    def program(*args: Any) -> Any:
+        return mode(function, *args, *static)
+
+    program.__name__ = function.__name__
+    return jax.jit(program)
+
+
+def checked(function: F, static: int = 0) -> F:
+    """Compile `function`, and raise `ValueError` if a concrete call breaks one of its requirements.
+
+    Its arguments are positional, and the last `static` of them are hashable constants.
+    """
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*arguments: Any) -> Any:
         if _requirements.get() is not None:  # inside another checked function, which answers for both
-            return function(*args, **kwargs)
-        result, suspect = run(*args, **kwargs)
+            return function(*arguments)
+        args, fixed = arguments[: len(arguments) - static], arguments[len(arguments) - static :]
+        leaves, structure = jax.tree.flatten(args)
+        key = function, fixed, (structure, *[getattr(leaf, "shape", ()) for leaf in leaves])
+        result, suspect = _program(_run, *key)(*args)
         if not isinstance(suspect, jax.core.Tracer) and suspect:
-            for (_, message), (ok, index, held) in diagnose(*args, **kwargs).items():
+            for (_, message), (ok, index, held) in _program(_diagnose, *key)(*args).items():
                 if not ok:
                     place = f" at index {[int(i) for i in index]}" if index else ""
                     raise ValueError(message.replace("{}", f"{np.asarray(held).item():.7g}{place}"))

@@ -41,11 +41,16 @@ def is_infinite(matrix: Array) -> Array:
 def _from_log_cholesky(raw: Array) -> Array:
     """L Lᵀ, for L with log-diagonal diag(raw) and each row's other entries in units of its diagonal."""
     root = jnp.exp(linalg.diagonal(raw))[..., None] * (jnp.tril(raw, -1) + linalg.identity_like(raw))
-    return linalg.matmul(root, root.mT)
+    return linalg.matmul(root, root.mT) * margin(raw)
+
+
+def margin(matrix: Array) -> Array:
+    """A factor on the diagonal, undone by the inverse map, that keeps every image definite after rounding."""
+    return 1 + 8 * matrix.shape[-1] * epsilon(matrix) * linalg.identity_like(matrix)
 
 
 def _to_log_cholesky(matrix: Array) -> Array:
-    root = linalg.cholesky(matrix)
+    root = linalg.cholesky(matrix / margin(matrix))
     pivots = linalg.diagonal(root)
     return jnp.tril(root / pivots[..., None], -1) + linalg.diagonal_matrix(jnp.log(pivots))
 

@@ -1,5 +1,6 @@
 """From data as people hold it to arrays that JAX takes."""
 
+import contextlib
 import numbers
 from typing import Any, TypeVar
 
@@ -85,14 +86,15 @@ def as_data(name: str, value: Input, event_axes: int = 0, keep: Any = None) -> A
     array = as_array(name, wide)
     if isinstance(wide, np.ndarray) and wide.size and wide.ndim >= event_axes and wide.dtype != np.float32:
         narrows = wide.dtype.itemsize >= 4 and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        if narrows and not isinstance(keep, jax.core.Tracer):
-            _refuse_rounding(name, wide, event_axes, keep)
+        if narrows:
+            _refuse_rounding(name, wide, event_axes, None if isinstance(keep, jax.core.Tracer) else keep)
     return array
 
 
 def _refuse_rounding(name: str, wide: np.ndarray, event_axes: int, keep: Any) -> None:
     if keep is not None:
-        wide = np.where(np.reshape(keep, np.shape(keep) + (1,) * event_axes), wide, np.nan)
+        with contextlib.suppress(ValueError):  # shapes that do not match get their own message later
+            wide = np.where(np.reshape(keep, np.shape(keep) + (1,) * event_axes), wide, np.nan)
     columns = wide.reshape(-1, wide.shape[-1] if event_axes else 1)
     with np.errstate(all="ignore"):
         # The range of a sample of rows bounds the standard deviation from below, which clears most data cheaply.
@@ -121,8 +123,8 @@ def as_mask(name: str, value: Input) -> Any:
     return np.asarray(mask, bool)
 
 
-def as_group_ids(value: Input) -> Any:
-    """One integer per row. Concrete whole floats pass too."""
+def as_group_ids(value: Input, keep: Any = None) -> Any:
+    """One integer per row. Concrete whole floats pass too, and anything in rows that `keep` drops."""
     ids = as_numbers("groups", value)
     if np.ndim(ids) != 1:
         raise ValueError(f"`groups` must have one id per row, shape (n,), but has shape {np.shape(ids)}.")
@@ -133,12 +135,15 @@ def as_group_ids(value: Input) -> Any:
     if ids.dtype.kind not in "iub" or (ids.dtype.itemsize > 4 and isinstance(ids, np.ndarray)):
         with np.errstate(invalid="ignore"):
             narrow = np.asarray(ids).astype(np.int32)
-        if not np.array_equal(narrow, ids):
+        if np.array_equal(narrow, ids):
+            return narrow
+        stray = narrow != ids
+        if keep is None or (not isinstance(keep, jax.core.Tracer) and (stray & keep).any()):
             raise ValueError(
-                f"`groups` must hold ids 0, 1, 2, ..., but holds {np.asarray(ids)[narrow != ids][0]}. Number the "
+                f"`groups` must hold ids 0, 1, 2, ..., but holds {np.asarray(ids)[stray][0]}. Number the "
                 "groups with `pandas.factorize`, and leave rows without a group out with `where=`."
             )
-        return narrow
+        return np.where(stray, -1, narrow)
     return ids
 
 

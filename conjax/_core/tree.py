@@ -28,6 +28,8 @@ class Spec(NamedTuple):
     known: bool = False  # a known quantity, which is tuned only when named
     running: bool = False  # a running total, kept together with its rounding error in the leaf `_<name>_low`
     per: str | None = None  # the field that this one grows in proportion to as the prior gets stronger
+    above: str | None = None  # for degrees of freedom, the event axis whose size less 1 they must exceed
+    collapses: str | None = None  # "low" or "high": the end at which the prior's intervals have no width
 
 
 def field(domain: Domain, event: str = "", *, default: Any = dataclasses.MISSING, **spec: Any) -> Any:
@@ -54,10 +56,13 @@ class Tree:
 
     _specs: ClassVar[dict[str, Spec]]
     _statics: ClassVar[tuple[str, ...]]
+    _generates_init: ClassVar[bool] = True
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+        fields = dataclasses.fields(
+            dataclasses.dataclass(frozen=True, eq=False, repr=False, init=cls._generates_init)(cls)
+        )
         specs = {f.name: f.metadata["spec"] for f in fields if "spec" in f.metadata}
         cls._specs = specs | {f"_{name}_low": Spec(event=s.event) for name, s in specs.items() if s.running}
         cls._statics = statics = tuple(f.name for f in fields if f.name not in specs)
@@ -66,7 +71,7 @@ class Tree:
 
         def flatten(tree: Tree) -> tuple[list[Any], tuple[Any, ...]]:
             values = vars(tree)
-            return [values.get(name) for name in names], tuple([values[name] for name in statics])
+            return [values.get(name) for name in names], tuple([getattr(tree, name) for name in statics])
 
         def flatten_with_keys(tree: Tree) -> tuple[list[Any], tuple[Any, ...]]:
             leaves, static = flatten(tree)
@@ -158,6 +163,21 @@ class Tree:
                     valid &= require(domain.contains(leaf), message + ". No jitter is added: mend it first.")
         return valid
 
+    def _checked(self) -> Self:
+        """Everything that a constructor checks. Each field is spoiled over its own batch axes, and keeps its shape."""
+        _ = self._sizes(), self.batch_shape
+        ok = self._in_domains(matrices=True) & self._consistent()
+
+        def spoil_own(leaf: Array, axes: int) -> Array:
+            batch = leaf.shape[: leaf.ndim - axes]
+            valid = ok.reshape((1,) * (len(batch) - ok.ndim) + ok.shape)
+            extra = valid.ndim - len(batch)
+            shared = tuple(i for i in range(valid.ndim) if i < extra or batch[i - extra] == 1)
+            valid = valid.any(shared, keepdims=True) | (ok.size == 0)
+            return spoil_events(leaf, valid.reshape(valid.shape[extra:]), axes)
+
+        return self._map(spoil_own)
+
     def _validated(self) -> Self:
         """NaN for members that an optimiser or `jax.tree.map` has moved out of their domain."""
         return self._spoil(self._in_domains(matrices=False))
@@ -165,9 +185,9 @@ class Tree:
     def _spoil(self, ok: Array) -> Self:
         return self._map(lambda leaf, axes: spoil_events(leaf, ok, axes))
 
-    def _witness(self) -> Array:
+    def _witness(self) -> Array | None:
         """A leaf that holds NaN for every spoiled member."""
-        return min((leaf for _, leaf, _ in self._items()), key=jnp.size)
+        return min((leaf for _, leaf, _ in self._items()), key=jnp.size, default=None)
 
     # Batches
 
@@ -204,6 +224,9 @@ class Tree:
             raise ValueError(f"A batch of shape {self.batch_shape} cannot be broadcast to `shape` {shape}.")
         return self._map(lambda leaf, axes: jnp.broadcast_to(leaf, shape + leaf.shape[leaf.ndim - axes :]))
 
+    def _full(self) -> Self:
+        return self.broadcast_to(self.batch_shape)
+
     def __getitem__(self, index: Any) -> Self:
         """Index the batch as an array would be indexed."""
         parts = index if isinstance(index, tuple) else (index,)
@@ -215,7 +238,7 @@ class Tree:
             raise BatchIndexError(f"The index does not fit a batch of shape {self.batch_shape}: {error}") from None
         parts += () if any(p is ... for p in parts) else (...,)
         take = lambda leaf, axes: leaf.at[parts + (slice(None),) * axes].get(mode="fill", fill_value=np.nan)
-        return self.broadcast_to(self.batch_shape)._map(take)
+        return self._full()._map(take)
 
     def __iter__(self) -> Iterator[Self]:
         if not self.batch_shape:
@@ -252,18 +275,7 @@ def constants_folded(arguments: Any) -> contextlib.AbstractContextManager[Any]:
 
 @checked
 def _construct(tree: Tree) -> Tree:
-    tree = promote(tree)
-    _ = tree._sizes(), tree.batch_shape
-    ok = tree._in_domains(matrices=True) & tree._consistent()
-
-    # Spoil each field over its own batch axes only, so that it keeps the shape it was given.
-    def spoil_own(leaf: Array, axes: int) -> Array:
-        batch = leaf.shape[: leaf.ndim - axes]
-        padded = (1,) * (ok.ndim - len(batch)) + batch
-        shared = tuple(i for i in range(ok.ndim) if padded[i] == 1)
-        return spoil_events(leaf, (ok.any(shared, keepdims=True) | (ok.size == 0)).reshape(batch), axes)
-
-    return tree._map(spoil_own)._complete()
+    return promote(tree)._checked()._complete()
 
 
 def method(function: F, *, static: tuple[str, ...] = (), validate: Callable[[Any], Any] | None = None) -> F:
@@ -279,7 +291,7 @@ def method(function: F, *, static: tuple[str, ...] = (), validate: Callable[[Any
         return function(validate(self) if validate else self._validated(), **arrays, **keys, **dict(fixed))
 
     body.__name__ = function.__name__
-    compiled = checked(body, static=("fixed",))
+    compiled = checked(body, static=1)
     defaults = {n: p.default for n, p in signature.parameters.items() if p.default is not p.empty}
 
     @functools.wraps(function)
@@ -294,9 +306,26 @@ def method(function: F, *, static: tuple[str, ...] = (), validate: Callable[[Any
     return cast(F, call)
 
 
+def formula_of(function: F) -> F:
+    """`method`, for a function without a `self`, such as another way to construct a class."""
+    signature, compiled = inspect.signature(function), checked(lambda arrays: function(**promote(arrays)))
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arrays = {name: _convert(name, value) for name, value in signature.bind(*args, **kwargs).arguments.items()}
+        with constants_folded(arrays):
+            return compiled(arrays)
+
+    return cast(F, call)
+
+
 def _hashable(value: Any) -> Any:
+    """Indices or a shape as Python integers. Booleans and floats, which hash like them, are refused."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(value) if isinstance(value, list | range) else value
+    value = tuple(value) if isinstance(value, list | range) else value
+    if any(isinstance(item, bool | float) for item in (value if isinstance(value, tuple) else (value,))):
+        raise TypeError(f"`indices` and `shape` must be integers, but one is {value}.")
+    return value
 
 
 def _convert(name: str, value: Any) -> Any:

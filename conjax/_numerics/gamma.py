@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
 from conjax._numerics.elementary import divide, is_double, log, log1p, log1pmx, log1pmx_series, polynomial
+from conjax._numerics.kernels import is_zero
 
 # B₂ₖ / (2k (2k − 1)), for the Bernoulli numbers B.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)
@@ -40,7 +40,7 @@ def stirling_error(a: Array) -> Array:
     reach = _reach(a)
     large = a >= reach
     small = jnp.where(large, 1, a)
-    below = _shifted(small)[0] + (small - 0.5) * log1p(divide(reach, small)) - reach
+    below = _shifted(small)[0] + (small - 0.5) * log1p(divide(float(reach), small)) - reach
     return jnp.where(large, _series(1 / jnp.where(large, a, reach)), below)
 
 
@@ -83,7 +83,7 @@ def _prior_tangent(primals: tuple[Array, ...], d_alpha: Array, d_beta: Array) ->
 
 def _tangent(primals: tuple[Array, ...], tangents: tuple[Array, ...], pivot: Array | None) -> Array:
     alpha, beta, power, decay = primals
-    moves = [not isinstance(t, SymbolicZero) for t in tangents]
+    moves = [not is_zero(t) for t in tangents]
     total = jnp.zeros(jnp.broadcast_shapes(*(p.shape for p in primals)), alpha.dtype)
     if moves[0] or moves[1]:
         total += _prior_tangent(primals, *(tangents[i] if moves[i] else jnp.zeros_like(primals[i]) for i in (0, 1)))

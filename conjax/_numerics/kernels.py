@@ -1,42 +1,146 @@
-"""How tuned kernels meet `jax.vmap`, branches and the hardware."""
+"""How tuned kernels meet `jax.vmap`, derivatives, branches and the hardware."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+CACHE_BYTES = 2**21
 
 
 def on_one_cpu() -> bool:
-    """Whether to work through a batch in cache-sized pieces, which would starve a GPU and gather a sharded batch."""
+    """Whether to work in cache-sized pieces, which would starve a GPU and gather a sharded array."""
     return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
-def batch_kernel(*event_axes: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def batch_kernel(*event_axes: Any, blocked: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Mark a function that broadcasts over leading axes, so that `jax.vmap` hands it one more of them.
 
-    `event_axes` counts the trailing axes of each argument. Every result must carry the whole batch. The function
-    gets no derivative, so its callers supply one.
+    `event_axes` mirrors the arguments and counts each leaf's trailing axes. The function gets all leaves at one batch
+    rank, and must return that rank. It has no derivative, so its callers supply one. If `blocked`, a CPU takes a large
+    batch in pieces, as temporaries that leave the cache cost more than the arithmetic.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        kernel = jax.custom_batching.custom_vmap(function)
+        @functools.cache
+        def kernel(rank: int) -> Callable[..., Any]:
+            run = functools.partial(_in_blocks, function, rank) if blocked else function
+            mappable = jax.custom_batching.custom_vmap(lambda *args: run(*args))
 
-        @kernel.def_vmap
-        def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[Any, Any]:
-            ranks = [a.ndim - axes - m for a, axes, m in zip(arrays, event_axes, mapped, strict=True)]
-            aligned = [
-                jnp.expand_dims(a, range(1, 1 + max(ranks) - rank)) if m else a
-                for a, rank, m in zip(arrays, ranks, mapped, strict=True)
-            ]
-            result = kernel(*aligned)
-            return result, jax.tree.map(lambda _: True, result)
+            @mappable.def_vmap
+            def _(size: int, mapped: list[Any], *args: Any) -> tuple[Any, Any]:
+                result = kernel(rank + 1)(*jax.tree.map(lambda a, m: a if m else a[None], args, tuple(mapped)))
+                varies = jax.tree.map(lambda a: len(a) == size, result)
+                return jax.tree.map(lambda a, m: a if m else a[0], result, varies), varies
 
-        return functools.wraps(function)(lambda *arrays: kernel(*arrays))
+            return jax.jit(mappable)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            over_leaves = lambda f: jax.tree.map(
+                lambda a, axes: None if a is None else f(a, a.ndim - axes),
+                args,
+                event_axes,
+                is_leaf=lambda a: a is None,
+            )
+            rank = max(jax.tree.leaves(over_leaves(lambda _, own: own)))
+            return kernel(rank)(*over_leaves(lambda a, own: a.reshape((1,) * (rank - own) + a.shape)))
+
+        return call
 
     return decorate
+
+
+def _in_blocks(function: Callable[..., Any], rank: int, *args: Any) -> Any:
+    """Run `function` on slices of the longest batch axis, unless the slices would repeat shared work."""
+    leaves = jax.tree.leaves(args)
+    batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in leaves))
+    if math.prod(batch) <= 1 or not on_one_cpu():
+        return function(*args)
+    axis, length = batch.index(max(batch)), max(batch)
+    pieces = min(length, sum(a.nbytes for a in leaves if a.shape[axis] > 1) // CACHE_BYTES)
+    if pieces < 4:
+        return function(*args)
+    size = -(-length // pieces)
+    cut = lambda start: jax.tree.map(
+        lambda a: lax.dynamic_slice_in_dim(a, start, size, axis) if a.shape[axis] > 1 else a, args
+    )
+    piece = jax.jit(function)
+    shapes = piece.eval_shape(*cut(0))
+    if any(s.shape[axis] != size for s in jax.tree.leaves(shapes)):
+        return function(*args)
+
+    def fill(i: Array, whole: Any) -> Any:  # the last slice is clamped, and repeats a few members
+        put = lambda into, part: lax.dynamic_update_slice_in_dim(into, part, i * size, axis)
+        return jax.tree.map(put, whole, piece(*cut(i * size)))
+
+    empty = jax.tree.map(lambda s: jnp.zeros((*s.shape[:axis], length, *s.shape[axis + 1 :]), s.dtype), shapes)
+    return lax.fori_loop(0, -(-length // size), fill, empty)
+
+
+def fold_rows(step: Callable[[Any, Callable[[Array, int], Array], Array], Any], state: Any, n: int, size: int) -> Any:
+    """Carry `state` through n rows, about `size` at a time: `step(state, take, fresh)`.
+
+    `take(array, axis)` cuts out the current rows. The last piece overlaps the one before; `fresh` marks its new rows.
+    """
+    pieces = -(-n // size)
+    size = -(-n // pieces)
+
+    def body(i: Array, state: Any) -> Any:
+        start = jnp.minimum(i * size, n - size)
+        take = lambda array, axis: lax.dynamic_slice_in_dim(array, start, size, axis % array.ndim)
+        return step(state, take, start + jnp.arange(size) >= i * size)
+
+    return loop(pieces, body, state)
+
+
+def loop(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop` from 0, with the state first broadcast to the shapes and devices that the body gives it."""
+    traced = jax.jit(body)
+    return lax.fori_loop(0, count, traced, like(state, traced.eval_shape(jnp.array(0), state)))
+
+
+def like(tree: Any, types: Any) -> Any:
+    """Broadcast the leaves to these types. Under `jax.shard_map`, a type includes the mesh axes it varies over."""
+
+    def convert(leaf: Array, wanted: Any) -> Array:
+        leaf = jnp.broadcast_to(leaf, wanted.shape)
+        missing = _varying(wanted) - _varying(jax.typeof(leaf))
+        return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    return jax.tree.map(convert, tree, types)
+
+
+def _varying(array_type: Any) -> frozenset[Any]:
+    manual = array_type.manual_axis_type
+    return manual.varying if manual else frozenset()
+
+
+def with_derivative_of(smooth: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a tuned function the derivatives of a plain one with the same values."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        wrapped = jax.custom_jvp(function)
+
+        def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+            leaves, structure = jax.tree.flatten(primals)
+            moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not is_zero(t)}
+            moved = lambda new: smooth(*structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            result, change = wrapped(*primals), jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]
+            return result, like(change, jax.tree.map(jax.typeof, result))
+
+        wrapped.defjvp(rule, symbolic_zeros=True)
+        return wrapped
+
+    return decorate
+
+
+def is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
 
 
 @jax.custom_batching.custom_vmap
@@ -49,4 +153,4 @@ _anywhere.def_vmap(lambda size, mapped, flags: (_anywhere(flags), False))
 
 def anywhere(flags: Array) -> Array:
     """`flags.any()`, over the axes of `jax.vmap` too, so that a `lax.cond` on it stays a real branch."""
-    return _anywhere(jax.lax.stop_gradient(flags))
+    return _anywhere(lax.stop_gradient(flags))

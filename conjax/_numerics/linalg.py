@@ -5,13 +5,14 @@ faster, and avoids a deadlock between concurrent batched LAPACK calls in jaxlib 
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import batch_kernel, on_one_cpu
+from conjax._numerics.kernels import batch_kernel, loop, on_one_cpu
 
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
 
@@ -63,9 +64,8 @@ def _batch_first(x: Array, batch: tuple[int, ...]) -> Array:
     return jnp.moveaxis(x, -1, 0).reshape(batch + x.shape[:2])
 
 
-def _each(function: object, batch: tuple[int, ...], *matrices: Array) -> Array:
+def _each(function: Callable[..., Array], batch: tuple[int, ...], *matrices: Array) -> Array:
     """Call LAPACK on every member: one after another on a CPU, all at once elsewhere."""
-    assert callable(function)
     if not on_one_cpu():
         return function(*matrices)
     flat = [m.reshape(math.prod(batch), *m.shape[-2:]) for m in matrices]
@@ -85,7 +85,7 @@ def _cholesky(matrix: Array) -> Array:
         column = jnp.where(index >= j, a[j] * lax.rsqrt(a[j, j]), 0)
         return jnp.where((index == j)[..., None], column, a - column[:, None] * column)
 
-    return _batch_first(lax.fori_loop(0, size, eliminate, _batch_last(matrix)), batch).mT
+    return _batch_first(loop(size, eliminate, _batch_last(matrix)), batch).mT
 
 
 @jax.custom_jvp
@@ -127,7 +127,7 @@ def _substitute(root: Array, right: Array, transpose: bool) -> Array:
         pending = index < j if transpose else index > j
         return jnp.where(index == j, row, jnp.where(pending, x - triangle[j][:, None] * row, x))
 
-    return _batch_first(lax.fori_loop(0, size, eliminate, _batch_last(right)), batch)
+    return _batch_first(loop(size, eliminate, _batch_last(right)), batch)
 
 
 _forward = batch_kernel(2, 2)(lambda root, right: _substitute(root, right, False))
@@ -176,3 +176,15 @@ def is_definite(matrix: Array) -> Array:
 def is_semidefinite(matrix: Array) -> Array:
     scale = diagonal(matrix)
     return is_definite(matrix + diagonal_matrix(jnp.where(scale == 0, 1e-30, epsilon(matrix) ** 0.5 * scale)))
+
+
+def downdate(root: Array, whitened: Array, weight: Array) -> Array:
+    """The Cholesky factor of L (I − w u uᵀ) Lᵀ for u = `whitened`, in O(d²)."""
+    left = 1 - weight[..., None] * jnp.cumsum(whitened**2, -1)
+    before = left + weight[..., None] * whitened**2
+    terms = root * whitened[..., None, :]
+    later = lax.cumsum(terms, terms.ndim - 1, reverse=True) - terms
+    return (
+        root * jnp.sqrt(left / before)[..., None, :]
+        - later * (weight[..., None] * whitened * lax.rsqrt(left * before))[..., None, :]
+    )

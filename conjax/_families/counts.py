@@ -1,0 +1,61 @@
+"""What the families for counts and waiting times share."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from conjax._core.checks import require, spoil
+from conjax._core.domains import NON_NEGATIVE
+from conjax._families.family import Family
+from conjax._numerics.gamma import log_poisson, log_poisson_mixture
+from conjax._statistics.base import Statistics
+from conjax._statistics.rows import Rows
+from conjax._statistics.totals import Totals
+
+STRENGTHS = (0.3, 3.0, 30.0, 1000.0)  # starting values for a prior's shape
+
+
+class CountFamily(Family):
+    """A family whose likelihood is, in its parameters, a product of Poisson terms."""
+
+    _likelihood: ClassVar[str]
+    _statistics = Totals
+    _is_gaussian = False
+
+    def _accept(self, statistics: Statistics) -> Any:
+        totals = super()._accept(statistics)
+        if totals.likelihood != self._likelihood:
+            raise TypeError(f"{type(self).__name__} takes {self._likelihood} totals, not {totals.likelihood} ones.")
+        return totals
+
+    def _size_for(self, name: str, value: Array) -> Array:
+        """The trials or exposure of a prediction."""
+        return spoil(
+            value, require(NON_NEGATIVE.contains(value), f"`{name}` must be non-negative, but holds {{}}.", value)
+        )
+
+    def _row_arguments(self, rows: Rows) -> tuple[Any, ...]:
+        size = rows.unmasked.data[1]
+        return (jnp.where(NON_NEGATIVE.contains(size), size, 1),)
+
+
+def multinomial_totals(rows: Rows, counts: Array, trials: Array) -> Totals:
+    """A multinomial is independent Poisson counts, given their total."""
+    row = lambda counts, trials, rates: log_poisson(counts, trials * rates).sum(0) - log_poisson(trials, trials)
+    return Totals._count(rows, counts, trials, row, "multinomial")
+
+
+def log_dirichlet_evidence(concentration: Array, totals: Totals) -> Array:
+    """Likewise a Dirichlet is independent gammas, given their total."""
+    total, trials = concentration.sum(-1), totals.exposure
+    return totals._log_mixture(concentration, total) - log_poisson_mixture(
+        total, total, trials, trials, jnp.ones_like(total)
+    )
+
+
+def overall_rates(totals: Totals) -> Array:
+    """The positive rate of each kind of event over the whole batch."""
+    whole = totals.broadcast_to(totals.batch_shape)
+    exposure = whole.exposure.sum()
+    return (whole.events.reshape(-1, whole.events.shape[-1]).sum(0) + 0.5) / jnp.where(exposure > 0, exposure, 1)

@@ -1,0 +1,182 @@
+"""A Gaussian with unknown mean vector and covariance: one model in two parameterisations."""
+
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from conjax._core.checks import require, spoil_events
+from conjax._core.domains import DEFINITE_OR_ZERO, NON_NEGATIVE, REAL, SHAPE, is_zero
+from conjax._core.tree import field
+from conjax._distributions.multivariate import MultivariateNormal, MultivariateStudentT
+from conjax._distributions.wishart import InverseWishart, Wishart
+from conjax._families import sequential
+from conjax._families.family import GaussianFamily
+from conjax._families.parameters import MeanAndCovariance, MeanAndPrecision
+from conjax._numerics import linalg
+from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio
+from conjax._numerics.wishart import log_wishart_mixture
+from conjax._statistics.moments import VectorMoments, shares
+from conjax._statistics.overview import covariances, overview
+from conjax._statistics.rows import Column, Rows
+
+Twin = TypeVar("Twin", bound="_MeanAndMatrix")
+
+
+class _MeanAndMatrix(GaussianFamily):
+    """The formulas, in terms of Ψ, the last field."""
+
+    loc: Array = field(REAL, "d", running=True)
+    kappa: Array = field(NON_NEGATIVE, running=True, collapses="high")
+    df: Array = field(SHAPE, running=True, above="d")
+
+    _columns = (Column("x", "d"),)
+    _statistics = VectorMoments
+    _propriety = "a proper prior, or more than d observations that span all d dimensions"
+
+    @classmethod
+    def reference(cls, d: int) -> Self:
+        """The improper prior p(μ, Σ) = |Σ|^−(d+1)/2 in `d` dimensions."""
+        return cls(jnp.full(d, 0.0), 0.0, -1.0, jnp.full((d, d), 0.0))  # type: ignore[call-arg]
+
+    def to(self, cls: type[Twin]) -> Twin:
+        """The same distribution as a NormalWishart or NormalInverseWishart."""
+        if not (isinstance(cls, type) and issubclass(cls, _MeanAndMatrix)):
+            raise TypeError(f"`cls` must be NormalWishart or NormalInverseWishart, not {cls!r}.")
+        pairs = zip(cls._arguments(), map(self._pair, self._arguments()), strict=True)
+        return object.__new__(cls)._with_pairs(**dict(pairs))
+
+    @property
+    def _psi(self) -> Array:
+        return vars(self)[self._arguments()[-1]]
+
+    def _consistent(self) -> Array:
+        return require_df(self.df, self._arguments()[-1], self._psi)
+
+    def _is_proper(self) -> Array:
+        return (self.kappa > 0) & is_proper_wishart(self.df, self._psi)
+
+    def _update(self, statistics: VectorMoments) -> Self:
+        loc, scatter = statistics._pull(self._pair("loc"), *shares(self.kappa, self.kappa + statistics._weight))
+        grown = self._plus(kappa=statistics._weight, df=statistics.count, **{self._arguments()[-1]: scatter})
+        return grown._with_pairs(loc=loc)
+
+    def _log_evidence(self, statistics: VectorMoments) -> Array:
+        keep, per_weight = shares(self.kappa, self.kappa + statistics._weight)
+        gap = statistics._gap(self._pair("loc"))
+        within = statistics._within(gap, keep[..., None], per_weight[..., None])
+        mixture = log_wishart_mixture(self.df, self._psi, statistics.count, within, (keep * statistics._weight, gap))
+        narrowing = log1p(divide(statistics._weight, self.kappa))
+        return mixture - gap.shape[-1] / 2 * (narrowing + statistics.count * LOG_2PI + statistics._log_variance)
+
+    def _predictive(self, relative_variance: Array | float) -> MultivariateStudentT:
+        df = self.df - self.loc.shape[-1] + 1
+        stretch = divide(relative_variance + divide(1.0, self.kappa), df)
+        return MultivariateStudentT._make(df, self.loc, expand(stretch, 2) * self._psi)
+
+    def _leave_one_out(self, rows: Rows) -> MultivariateStudentT:
+        """Take each row out of the posterior, with a rank-one change to the factor of Ψ."""
+
+        def fit(rows: Rows) -> tuple[Self, Array, Array]:
+            posterior = self._update(self._summarise(rows))
+            root = sequential.at_rows(linalg.cholesky(posterior._psi), rows, 2)
+            return sequential.tree_at_rows(posterior, rows), root, sequential.at_rows(posterior._is_proper(), rows)
+
+        def predict(family: Self, root: Array, proper: Array) -> MultivariateStudentT:
+            t = family._predictive(rows.noise_multiple)
+            stretch = jnp.sqrt(divide(t.scale_matrix[..., :1, :1], family._psi[..., :1, :1]))
+            return t._with(_root=stretch * root)._spoil(proper & (t.df > 0) & (family.kappa > 0))
+
+        whole, root, proper = fit(rows)
+        weight, precision = (1.0 if w is None else w for w in (rows.weights, rows.precision))
+        gap = (rows.data[0] - whole.loc) - whole._pair("loc")[1]
+        whitened, kept = linalg.solve_vector(root, gap), 1 - ratio(precision, whole.kappa)
+        slack = kept - precision * (whitened**2).sum(-1)
+        lean = jnp.where(sequential.is_fragile(slack), 0, ratio(precision, kept))
+        rest = whole._with(
+            loc=whole.loc - ratio(lean, whole.kappa)[..., None] * gap,
+            kappa=whole.kappa - lean * kept,
+            df=whole.df - jnp.where(sequential.is_fragile(slack), 0, weight),
+            **{self._arguments()[-1]: whole._psi - expand(lean, 2) * linalg.outer(gap, gap)},
+        )
+        quick = predict(rest, linalg.downdate(root, whitened, lean), proper)
+        return sequential.refit_fragile(rows, quick, slack, gap.shape[-1] + 1, lambda rows: predict(*fit(rows)))
+
+    def _mean_given(self, root: Array, upper: bool) -> MultivariateNormal:
+        """The distribution of μ, given a triangular root of Σ."""
+        return MultivariateNormal._from_root(root / expand(jnp.sqrt(self.kappa), 2), upper, loc=self.loc)
+
+    def _starts(self, statistics: VectorMoments) -> list[dict[str, Array]]:
+        seen, d, name = overview(statistics), self.loc.shape[-1], self._arguments()[-1]
+        within, kappa = covariances(statistics)[0], jnp.exp(jnp.log(seen.typical_within / seen.typical_between).mean())
+        typical = within * jnp.sqrt(linalg.outer(*[seen.typical_within / seen.within] * 2))
+        return [
+            {"loc": seen.mean, "kappa": kappa * k, "df": jnp.array(d - 1 + f), name: typical * f / (d - 1 + f)}
+            | {"unit": jnp.sqrt(seen.between)}
+            for f, k in ((1.0, 1), (6.0, 1), (60.0, 1), (6.0, 20), (6.0 * d, 1))
+        ]
+
+
+class NormalInverseWishart(_MeanAndMatrix):
+    """Σ ~ InverseWishart(df, scale), μ | Σ ~ N(loc, Σ/kappa) and x ~ N(μ, Σ)."""
+
+    scale: Array = field(DEFINITE_OR_ZERO, "dd", running=True, per="df")
+
+    _parameters = MeanAndCovariance
+
+    def _marginals(self) -> tuple[Any, ...]:
+        return self._predictive(0.0), InverseWishart._make(self.df, self.scale)
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        first, second = jax.random.split(key)
+        root = self._marginals()[1]._sample_root(first, shape)
+        return self._mean_given(root, False).sample(second), linalg.matmul(root, root.mT)
+
+    def _log_prob(self, parameters: Any) -> Array:
+        matrix = self._marginals()[1].log_prob(parameters.covariance)
+        return joint(matrix, self._mean_given(linalg.cholesky(parameters.covariance), False).log_prob(parameters.mean))
+
+    def _mode(self) -> tuple[Any, ...]:
+        return self.loc, self.scale / expand(self.df + self.loc.shape[-1] + 2, 2)
+
+
+class NormalWishart(_MeanAndMatrix):
+    """Λ ~ Wishart(df, inverse_scale⁻¹), μ | Λ ~ N(loc, (kappa Λ)⁻¹) and x ~ N(μ, Λ⁻¹)."""
+
+    inverse_scale: Array = field(DEFINITE_OR_ZERO, "dd", running=True, per="df")
+
+    _parameters = MeanAndPrecision
+
+    def _marginals(self) -> tuple[Any, ...]:
+        inverse = linalg.inverse_root(linalg.cholesky(self.inverse_scale))
+        return self._predictive(0.0), Wishart._make(self.df, linalg.gram(inverse, inverse))
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        first, second = jax.random.split(key)
+        root = self._marginals()[1]._sample_root(first, shape)
+        return self._mean_given(linalg.inverse_root(root).mT, True).sample(second), linalg.matmul(root, root.mT)
+
+    def _log_prob(self, parameters: Any) -> Array:
+        mean = self._mean_given(linalg.inverse_root(linalg.cholesky(parameters.precision)).mT, True)
+        return joint(self._marginals()[1].log_prob(parameters.precision), mean.log_prob(parameters.mean))
+
+    def _mode(self) -> tuple[Any, ...]:
+        spare = self.df - self.loc.shape[-1]
+        matrix = expand(jnp.maximum(spare, 0), 2) * self._marginals()[1].scale
+        return self.loc, spoil_events(matrix, (spare >= 0) | (self.loc.shape[-1] == 1), 2)
+
+
+def joint(marginal: Array, conditional: Array) -> Array:
+    """The sum of two log densities, of which the second is undefined outside the support of the first."""
+    return jnp.where(marginal == -jnp.inf, marginal, marginal + conditional)
+
+
+def require_df(df: Array, scale_name: str, scale: Array) -> Array:
+    least = scale.shape[-1] - 1
+    message = f"`df` must exceed the dimension less 1, here {least}, unless `{scale_name}` is 0, but holds {{}}."
+    return require((df > least) | is_zero(scale), message, df)
+
+
+def is_proper_wishart(df: Array, scale: Array) -> Array:
+    return (df > scale.shape[-1] - 1) & linalg.is_definite(scale)

@@ -1,0 +1,242 @@
+"""Adding rows to a least-squares problem that is held as a triangular factor.
+
+The problem is ‖R w − Z‖² + E. Adding rows (X, Y) gives the R', Z' and E' of ‖R w − Z‖² + ‖X w − Y‖². A direction that
+nothing has informed yet is a row of exact zeros in R, called dead.
+
+Values come from the Gram matrix where that loses nothing, and from Householder reflections elsewhere. They carry no
+derivative: see `least_squares_derivative`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from conjax._numerics import linalg
+from conjax._numerics.elementary import accumulate, epsilon, is_double, ratio
+from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, loop
+from conjax._numerics.products import inner, piece_rows, sum_over_pieces, weigh
+from conjax._numerics.sums import Alone, Runs
+
+
+class Factor(NamedTuple):
+    """R and Z, each with its rounding error."""
+
+    root: Array  # (q, q), upper triangular
+    projection: Array  # (q, k)
+    root_low: Array
+    projection_low: Array
+
+    @classmethod
+    def of(cls, root: Array, projection: Array) -> "Factor":
+        return cls(root, projection, jnp.zeros_like(root), jnp.zeros_like(projection))
+
+
+class Design(NamedTuple):
+    """Weighted rows. With a `lead`, the columns are [lead, features − lead ⊗ centre], and the targets likewise."""
+
+    features: Any  # (n, p)
+    targets: Any  # (n, k)
+    weights: Any = None  # (n,), or (1,) for all alike
+    lead: Any = None  # (n,): the intercept's column, which is 1 for rows of data
+    centre: Any = None  # (p,)
+    target_centre: Any = None  # (k,)
+    included: Any = None  # (p,) booleans
+    runs: Any = None  # if the rows come in blocks, the group of each; the centres then have a value per group
+
+    @property
+    def over(self) -> Runs | Alone:
+        return Alone() if self.runs is None else self.runs
+
+    def columns(self) -> tuple[Array, Array]:
+        """Xᵀ and Yᵀ."""
+        x, y = self.features.mT, self.targets.mT
+        if self.lead is not None:
+            lead = self.lead[..., None, :]
+            x = x - self.over.spread(self.centre, 1)[..., None] * lead
+            y = y - self.over.spread(self.target_centre, 1)[..., None] * lead
+        if self.included is not None:
+            x = jnp.where(self.over.spread(self.included, 1)[..., None], x, 0)
+        if self.lead is not None:
+            x = jnp.concatenate([jnp.broadcast_to(lead, (*x.shape[:-2], 1, x.shape[-1])), x], -2)
+        return x, y
+
+    def products(self, *pairs: tuple[Array, Array]) -> list[Array]:
+        """a W bᵀ for each pair of columns, summed within groups."""
+        if self.weights is not None and self.weights.shape[-1] == 1:
+            return [self.over.total(self.weights[..., None] * inner(a, b), 2) for a, b in pairs]
+        return [self.over.total(inner(a, weigh(b, self.weights)), 2) for a, b in pairs]
+
+    def piece(self, take: Callable[[Array, int], Array], fresh: Array) -> "Design":
+        weights = 1 if self.weights is None else self.weights if self.weights.shape[-1] == 1 else take(self.weights, -1)
+        return self._replace(
+            features=take(self.features, -2),
+            targets=take(self.targets, -2),
+            weights=fresh.astype(self.features.dtype) * weights,
+            lead=None if self.lead is None else take(self.lead, -1),
+        )
+
+    def summed(self, terms: Callable[["Design"], Any]) -> Any:
+        """`terms(self)`, which add over rows, taking a tall design in pieces."""
+        if self.runs is not None or (size := piece_rows(self.features)) is None:
+            return terms(self)
+        return sum_over_pieces(lambda take, fresh: terms(self.piece(take, fresh)), self.features.shape[-2], size)
+
+
+def is_dead(root: Array) -> Array:
+    return linalg.diagonal(root) == 0
+
+
+def revived(root: Array) -> Array:
+    """The factor with 1 on the diagonal of its dead rows, so that it can be inverted."""
+    return root + linalg.diagonal_matrix(is_dead(root).astype(root.dtype))
+
+
+def coefficients(root: Array, projection: Array) -> Array:
+    return linalg.solve(revived(root).mT, projection, transpose=True)
+
+
+def absorb(factor: Factor, design: Design, gram: Array | None = None) -> tuple[Factor, Array]:
+    """The factor with these rows added, and what they add to E. Pass XᵀWX as `gram` if it is at hand."""
+    return (_absorb if design.runs is not None else _absorb_batches)(*lax.stop_gradient((factor, design, gram)))
+
+
+def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor, Array]:
+    if design.runs is None and design.features.shape[-2] <= 2:
+        return reflect(factor, design)
+    finish, accurate = _by_gram(factor, design, gram)
+    careful = jax.jit(lambda: reflect(factor, design))
+    types = careful.eval_shape()
+    return lax.cond(anywhere(~accurate), careful, lambda: like(finish(), types))
+
+
+_absorb_batches = batch_kernel(Factor(2, 2, 2, 2), Design(2, 2, 1, 1, 1, 1, 1, None), 2, blocked=True)(_absorb)
+
+
+def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callable[[], tuple[Factor, Array]], Array]:
+    """The rest of the solution by the normal equations, and whether each member would be accurate."""
+    old_root, old_projection = factor.root, factor.projection
+
+    def products(part: Design) -> list[Array]:
+        x, y = lax.optimization_barrier(part.columns())
+        return part.products((x, y), (y, y), *([(x, x)] if gram is None else []))
+
+    xy, yy, xx = (*design.summed(products), gram)[:3]
+    old = _square(old_root)
+    scale = linalg.diagonal(xx + old)
+    unseen = (scale == 0).astype(scale.dtype)
+    lower = linalg.cholesky(xx + old + linalg.diagonal_matrix(unseen))
+
+    # The error grows with the variance inflation factors. The pivots bound them from below, and one solve against
+    # irregular signs estimates their mean.
+    limit = 1e4 if is_double(scale) else 32.0
+    signs = jnp.sign(jnp.sin(1.0 + jnp.arange(scale.shape[-1], dtype=scale.dtype) ** 2))
+    probe = linalg.solve_vector(lower, signs * jnp.sqrt(scale))
+    accurate = (scale <= limit * linalg.diagonal(lower) ** 2).all(-1) & ((probe**2).sum(-1) <= limit * scale.shape[-1])
+    # Rows that are a small step for the factor need its rounding error kept.
+    accurate &= (64 * linalg.diagonal(xx) >= scale).any(-1) | (linalg.diagonal(xx) == 0).all(-1)
+
+    def finish() -> tuple[Factor, Array]:
+        projection = linalg.solve(lower, xy + linalg.gram(old_root, old_projection))
+        total = yy + linalg.gram(old_projection, old_projection)
+        residual = total - linalg.gram(projection, projection)
+
+        def refine() -> tuple[Array, Array]:
+            """A close fit cancels in that difference, so form the residuals, and correct the solution with them."""
+            w = linalg.solve(lower, projection, transpose=True)
+
+            def products(part: Design) -> list[Array]:
+                x, y = part.columns()
+                e = y - linalg.gram(part.over.spread(w, 2), x)
+                return part.products((x, e), (e, e))
+
+            (xe, ee), e = design.summed(products), old_projection - linalg.matmul(old_root, w)
+            step = linalg.solve(lower, xe + linalg.gram(old_root, e))
+            squares = ee + linalg.gram(e, e) - linalg.gram(step, step)
+            return linalg.gram(lower, w) + step, _above_rounding(squares, linalg.diagonal(yy))
+
+        close = linalg.diagonal(total) > limit * linalg.diagonal(residual)
+        projection, residual = lax.cond(anywhere(close), refine, lambda: (projection, residual))
+        root = lower.mT - linalg.diagonal_matrix(unseen)
+        # No rows change nothing, not even by rounding.
+        idle = (linalg.diagonal(xx) == 0).all(-1)[..., None, None]
+        new = jax.tree.map(lambda old, new: jnp.where(idle, old, new), factor, Factor.of(root, projection))
+        return new, jnp.where(idle, yy, residual)
+
+    return finish, accurate
+
+
+def _square(root: Array) -> Array:
+    """RᵀR. A large R is often the diagonal of a ridge, and the product would then cost more than the rest."""
+    if root.shape[-1] < 128:
+        return linalg.gram(root, root)
+    return lax.cond(anywhere(jnp.triu(root, 1) != 0), lambda: linalg.gram(root, root), lambda: root**2)
+
+
+def _above_rounding(squares: Array, before: Array) -> Array:
+    """Residuals that are only the rounding error of the targets are 0."""
+    exact = (linalg.diagonal(squares) <= (2 * epsilon(squares)) ** 2 * before) & (before >= 0)
+    return jnp.where(exact[..., None] | exact[..., None, :], 0, squares)
+
+
+def reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
+    """`absorb` by Householder reflections, in O(n q²). Negative weights take rows out."""
+    if design.runs is not None or (size := piece_rows(design.features)) is None:
+        return _reflect(factor, design)
+
+    def step(state: tuple[Factor, Array], take: Callable[[Array, int], Array], fresh: Array) -> tuple[Factor, Array]:
+        factor, residual = _reflect(state[0], design.piece(take, fresh))
+        return factor, state[1] + residual
+
+    return fold_rows(step, (factor, jnp.zeros((), factor.root.dtype)), design.features.shape[-2], size)
+
+
+def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
+    (x, y), over = design.columns(), design.over
+    weights = jnp.broadcast_to(1.0, x.shape[-1:]).astype(x.dtype) if design.weights is None else design.weights
+    weights = jnp.broadcast_to(weights, (*weights.shape[:-1], x.shape[-1]))
+    dot = lambda columns, weighted: over.total((columns * weighted[..., None, :]).sum(-1), 1)
+    index = jnp.arange(x.shape[-2])
+
+    # What is left of a column below this is rounding error, of the arithmetic or of data far from its centre.
+    noise = (16 * epsilon(x)) ** 2 * (dot(x * x, jnp.abs(weights)) + (factor.root**2).sum(-2))
+    if design.lead is not None:
+        centre = jnp.concatenate(
+            [jnp.zeros_like(design.centre, shape=(*design.centre.shape[:-1], 1)), design.centre], -1
+        )
+        noise += (epsilon(x) / 2 * centre) ** 2 * dot(x[..., :1, :] ** 2, jnp.abs(weights))
+    unused_rows = over.total((weights != 0).sum(-1), 0)
+
+    def eliminate(j: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        factor, x, y, unused_rows = state
+        row = lambda matrix: lax.dynamic_index_in_dim(matrix, j, matrix.ndim - 2, keepdims=False)
+        entry = lambda vector: lax.dynamic_index_in_dim(vector, j, vector.ndim - 1)
+        column = row(x)
+        xv, yv = dot(x, weights * column), dot(y, weights * column)
+        old, squares = entry(row(factor.root)), entry(xv)
+        skip = (old == 0) & ((jnp.abs(squares) <= entry(noise)) | (unused_rows[..., None] <= 0))
+        emptied = (squares < 0) & (old**2 + squares <= 16 * epsilon(x) * old**2)
+        new = jnp.where(skip | emptied, 0, jnp.sqrt(old**2 + squares))
+        per_sum = ratio(1.0, old + new)
+
+        def move(high: Array, low: Array, products: Array, columns: Array, wanted: Array | bool) -> tuple[Array, ...]:
+            """Write the reflection as an increment to row j, so that a stream of small ones is not rounded away."""
+            step = jnp.where(
+                new == 0, -row(high), jnp.where(wanted, ratio(products - squares * per_sum * row(high), new), 0)
+            )
+            moved, error = accumulate(row(high), jnp.where(new == 0, 0, row(low)), step)
+            columns = columns - over.spread((row(high) + moved) * per_sum, 1)[..., None] * column[..., None, :]
+            put = lambda matrix, value: lax.dynamic_update_index_in_dim(
+                jnp.broadcast_to(matrix, value.shape[:-1] + matrix.shape[-2:]), value, j, value.ndim - 1
+            )
+            return put(high, moved), put(low, error), columns
+
+        root, root_low, x = move(factor.root, factor.root_low, xv, x, index >= j)
+        projection, projection_low, y = move(factor.projection, factor.projection_low, yv, y, True)
+        return Factor(root, projection, root_low, projection_low), x, y, unused_rows - ((old == 0) & ~skip)[..., 0]
+
+    factor, _, left, _ = loop(len(index), eliminate, (factor, x, y, unused_rows)) if len(index) else (factor, x, y, 0)
+    (residual,) = design.products((left, left))
+    return factor, _above_rounding(residual, dot(y * y, weights))

@@ -1,0 +1,78 @@
+"""Weighted sums and cross products of the rows of a matrix, about a centre."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from conjax._numerics.elementary import ratio
+from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
+from conjax._numerics.sums import Alone, Packing, Runs, centre_weights
+
+
+def inner(a: Array, b: Array) -> Array:
+    """a bᵀ. With the rows along the last axis, batches of small products run several times faster than aᵀ b."""
+    return jnp.einsum("...in,...jn->...ij", a, b, precision=lax.Precision.HIGHEST)
+
+
+def weigh(columns: Array, weights: Array | None) -> Array:
+    return columns if weights is None else columns * weights[..., None, :]
+
+
+def piece_rows(x: Array) -> int | None:
+    """How many rows of a tall matrix to take at a time, or `None` for all."""
+    size = max(CACHE_BYTES // 2 // max(x.shape[-1] * math.prod(x.shape[:-2]) * x.dtype.itemsize, 1), 1024)
+    return size if x.shape[-2] > 4 * size and on_one_cpu() else None
+
+
+def sum_over_pieces(terms: Callable[[Callable[[Array, int], Array], Array], Any], n: int, size: int) -> Any:
+    """Add up `terms(take, fresh)` over pieces of the rows; see `fold_rows`."""
+    shapes = jax.eval_shape(lambda: terms(lambda a, axis: lax.slice_in_dim(a, 0, 1, axis=axis), jnp.ones(1, bool)))
+    add = lambda total, take, fresh: jax.tree.map(jnp.add, total, terms(take, fresh))
+    return fold_rows(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), n, size)
+
+
+def centre_of(x: Array, weights: Array | None, over: Runs | Alone) -> Array:
+    """A constant near the weighted mean of the rows."""
+    x = lax.stop_gradient(x)
+    if weights is None:
+        return x.sum(-2) / max(x.shape[-2], 1)
+    faint = centre_weights(weights)[..., None]
+    return ratio(over.total((faint * x).sum(-2), 1), over.total(faint.sum(-2), 1))
+
+
+def _sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
+    columns = x.mT - centre[..., None]
+    weighted = weigh(columns, weights)
+    return weighted.sum(-1), inner(weighted, columns)
+
+
+def _plain(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    centre = centre_of(x, weights, Alone())
+    return centre, *_sums(x, weights, centre)
+
+
+@with_derivative_of(_plain)
+@batch_kernel(2, 1, blocked=True)
+def _tuned(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    if (size := piece_rows(x)) is None:
+        return _plain(lax.optimization_barrier(x.mT).mT, weights)
+    centre = centre_of(x, weights, Alone())
+    terms = lambda take, fresh: _sums(take(x, -2), fresh * (1 if weights is None else take(weights, -1)), centre)
+    return centre, *sum_over_pieces(terms, x.shape[-2], size)
+
+
+def centred_products(x: Array, weights: Array | None, ids: Array | None, number: int) -> tuple[Array, ...]:
+    """A constant centre c, then Σ w, Σ w (x − c) and Σ w (x − c)(x − c)ᵀ; by group if there are `ids`."""
+    if ids is None:
+        centre, first, second = _tuned(x, weights)
+        return centre, jnp.array(x.shape[-2], x.dtype) if weights is None else weights.sum(-1), first, second
+    packing = Packing.of(ids, number)
+    x, weights = packing.pack(x, 1), packing.pack(jnp.ones(len(ids), x.dtype) if weights is None else weights, 0)
+    over = packing.runs
+    centre = centre_of(x, weights, over)
+    first, second = _sums(x, weights, over.spread(centre, 1))
+    return centre, over.total(weights.sum(-1), 0), over.total(first, 1), over.total(second, 2)

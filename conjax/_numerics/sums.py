@@ -1,0 +1,230 @@
+"""Sums over rows, whole or by group, that stay accurate in float32 however many rows there are."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from conjax._numerics.elementary import ratio
+from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu, with_derivative_of
+
+Terms = Callable[..., tuple[Array, ...]]
+
+_RUN = 512  # the most terms that are ever added one after another
+_CHUNK = 2**17
+_FAINT = 1e-30  # a weight that only matters when all the others are 0
+
+
+def _plain_sums(*terms: Array) -> tuple[Array, ...]:
+    return tuple(term.sum(-1) for term in terms)
+
+
+@with_derivative_of(_plain_sums)
+def _fused_sums(*terms: Array) -> tuple[Array, ...]:
+    """Several sums in one pass, with none of the terms stored."""
+    zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
+    return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,))
+
+
+def centre_weights(weights: Array) -> Array:
+    """Weights for choosing a centre. If all are 0 it still lies among the rows, as their derivatives need."""
+    return lax.stop_gradient(weights) + _FAINT
+
+
+class Whole(NamedTuple):
+    """All n rows, along the last axis, belong together."""
+
+    n: int
+
+    def sizes(self, dtype: jnp.dtype) -> Array:
+        return jnp.array(self.n, dtype)
+
+    def total(self, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...] = ()) -> tuple[Array, ...]:
+        """Sum each of `terms(*rows, *centres)`, where `centres` hold one value per sum and not per row."""
+        values = terms(*rows, *(centre[..., None] for centre in centres))
+        fuse = len(values) > 1 and 1 < self.n <= _RUN and len({v.shape for v in values}) == 1 and on_one_cpu()
+        return _fused_sums(*values) if fuse else _plain_sums(*values)
+
+    def centre(self, x: Array, weights: Array | None) -> Array:
+        """A constant near the weighted mean."""
+        x = lax.stop_gradient(x)
+        if weights is None:
+            return x.sum(-1) / max(self.n, 1)
+        return ratio(*self.total(lambda x, w: (w * x, w), (x, centre_weights(weights))))
+
+
+class Grouped(NamedTuple):
+    """Each row, along the last axis, belongs to one of `number` groups. Results gain a last axis of that length."""
+
+    ids: Array
+    number: int
+    counts: Array
+
+    @classmethod
+    def of(cls, ids: Array, number: int) -> "Grouped":
+        ones = lambda take, ids, _: (ids, [jnp.ones_like(ids, jnp.int32)])
+        return cls(ids, number, _scatter(ones, ids, [jnp.zeros(number, jnp.int32)])[0])
+
+    def sizes(self, dtype: jnp.dtype) -> Array:
+        return self.counts.astype(dtype)
+
+    def total(self, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...] = ()) -> tuple[Array, ...]:
+        def plain(groups: Grouped, rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[Array, ...]:
+            values = terms(*rows, *(_look_up(centre, groups.ids) for centre in centres))
+            return tuple(jnp.zeros((*v.shape[:-1], self.number), v.dtype).at[..., groups.ids].add(v) for v in values)
+
+        def spread_out(groups: Grouped, rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[Array, ...]:
+            return _spread_total(groups._replace(number=self.number), terms, rows, centres)
+
+        if len(self.ids) <= _RUN:
+            return plain(self, rows, centres)
+        return with_derivative_of(plain)(spread_out)(self._replace(number=None), rows, centres)  # type: ignore[arg-type]
+
+    def centre(self, x: Array, weights: Array | None) -> Array:
+        x, sizes = lax.stop_gradient(x), self.sizes(x.dtype)
+
+        def improve(_: Array, centre: Array) -> Array:
+            if weights is None:
+                return centre + ratio(*self.total(lambda x, c: (x - c,), (x,), (centre,)), sizes)
+            return centre + ratio(
+                *self.total(lambda x, w, c: (w * (x - c), w), (x, centre_weights(weights)), (centre,))
+            )
+
+        # A long sum of values far from 0 is biased, so a large group gets a second pass.
+        batch = jnp.broadcast_shapes(x.shape, jnp.shape(weights) if weights is not None else ())[:-1]
+        start = jnp.zeros_like(x, shape=(*batch, self.number))
+        return lax.fori_loop(0, 1 + anywhere(self.counts > _RUN // 2).astype(int), improve, start)
+
+
+def _look_up(table: Array, ids: Array) -> Array:
+    return table.at[..., ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def _scatter(piece: Callable[..., tuple[Array, list[Array]]], ids: Array, tables: list[Array]) -> list[Array]:
+    """Add up `piece(take, ids, row numbers) = (slots, values)` over the rows, in pieces that stay in cache."""
+
+    def add(tables: list[Array], take: Callable[[Array, int], Array], fresh: Array | bool) -> list[Array]:
+        slots, values = piece(take, take(ids, 0), take(jnp.arange(len(ids), dtype=jnp.uint32), 0))
+        slots = jnp.where(fresh, slots, -1)
+        return [t.at[..., slots].add(v, wrap_negative_indices=False) for t, v in zip(tables, values, strict=True)]
+
+    if len(ids) > 4 * _CHUNK and on_one_cpu():
+        return fold_rows(add, tables, len(ids), _CHUNK)
+    return add(tables, lambda array, _: array, True)
+
+
+def _spread_total(
+    groups: Grouped, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...]
+) -> tuple[Array, ...]:
+    """Group sums in which a large group is dealt out over extra slots, one per `_RUN` rows, and summed twice."""
+    number, spare = groups.number, len(groups.ids) // _RUN
+    extra = groups.counts // _RUN
+    ends = jnp.cumsum(extra)
+    crowded = anywhere(extra > 0)
+
+    def deal(ids: Array, row: Array) -> Array:
+        draw = (row * jnp.uint32(2654435769)) >> 8  # golden-ratio hashing: no period of the ids lines up with it
+        own = _look_up(extra, ids)
+        return jnp.where(own > 0, number + _look_up(ends, ids) - 1 - draw.astype(own.dtype) % jnp.maximum(own, 1), ids)
+
+    def evaluate(take: Callable[[Array, int], Array], ids: Array) -> tuple[Array, ...]:
+        return terms(*(take(r, -1) for r in rows), *(_look_up(centre, ids) for centre in centres))
+
+    shapes = jax.eval_shape(lambda: evaluate(lambda r, _: r, groups.ids))
+    paired = len(shapes) == 2 and shapes[0].shape == shapes[1].shape and on_one_cpu()  # two sums for one look-up
+    pack = lambda values: [lax.complex(*values)] if paired else list(values)
+
+    def piece(take: Callable[[Array, int], Array], ids: Array, row: Array) -> tuple[Array, list[Array]]:
+        return lax.cond(crowded, deal, lambda ids, _: ids.astype(ends.dtype), ids.astype(ends.dtype), row), pack(
+            evaluate(take, ids)
+        )
+
+    tables = _scatter(piece, groups.ids, pack([jnp.zeros((*s.shape[:-1], number + spare), s.dtype) for s in shapes]))
+    owners = Runs.of(jnp.searchsorted(ends, jnp.arange(spare), side="right"), number)
+    sums = [table[..., :number] + owners.total(table[..., number:], 0) for table in tables]
+    return (sums[0].real, sums[0].imag) if paired else tuple(sums)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """Items sorted by owner, along the axis before their event axes. Sums go by runs of neighbours, then by owner."""
+
+    owner: Array
+    run: Array
+    run_owner: Array
+    number: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, owner: Array, number: int) -> "Runs":
+        length = max(_RUN, math.isqrt(len(owner)))
+        run = jnp.cumsum((jnp.arange(len(owner)) % length == 0) | (owner != jnp.roll(owner, 1))) - 1
+        runs = min(len(owner), number + len(owner) // length + 2)
+        return cls(owner, run, jnp.full(runs, number, owner.dtype).at[run].set(owner), number)
+
+    def total(self, values: Array, event_axes: int) -> Array:
+        add = functools.partial(jax.ops.segment_sum, indices_are_sorted=True)
+        items = jnp.moveaxis(values, -1 - event_axes, 0)
+        totals = add(add(items, self.run, len(self.run_owner)), self.run_owner, self.number)
+        return jnp.moveaxis(totals, 0, -1 - event_axes)
+
+    def spread(self, values: Array, event_axes: int) -> Array:
+        """Each item's owner's value."""
+        shared = values.ndim <= event_axes or values.shape[-1 - event_axes] == 1
+        return values if shared else jnp.take(values, self.owner, axis=-1 - event_axes, mode="clip")
+
+
+class Alone(NamedTuple):
+    """The `Runs` in which every item is its own owner."""
+
+    def total(self, values: Array, event_axes: int) -> Array:
+        return values
+
+    def spread(self, values: Array, event_axes: int) -> Array:
+        return values
+
+
+def sort_by_group(ids: Array, number: int) -> tuple[Array, Array]:
+    """The stable order that sorts rows by group, and each row's rank within its group."""
+    order = jnp.argsort(ids, stable=True)
+    counts = jnp.bincount(ids, length=number)
+    ranks = jnp.arange(len(ids)) - (jnp.cumsum(counts) - counts)[ids[order]]
+    return order, jnp.zeros_like(ranks).at[order].set(ranks)
+
+
+class Packing(NamedTuple):
+    """Grouped rows laid out in equal blocks, each within one group, so that matrix products do the work.
+
+    With blocks half the size of an average group, padding adds at most half, and there are at most 3 blocks a group.
+    """
+
+    runs: Runs
+    source: Array  # (blocks, rows per block): the row in each place, or n for padding
+    place: Array  # the inverse
+
+    @classmethod
+    def of(cls, ids: Array, number: int) -> "Packing":
+        n = len(ids)
+        size = min(max(n // (2 * max(number, 1)), 1), 4096)
+        blocks = n // size + (min(number, n) if size > 1 else 0)
+        needed = -(-jnp.bincount(ids, length=number) // size)
+        ends = jnp.cumsum(needed)
+        place = (ends - needed)[ids] * size + sort_by_group(ids, number)[1]
+        source = jnp.full(blocks * size, n).at[place].set(jnp.arange(n)).reshape(blocks, size)
+        return cls(Runs.of(jnp.searchsorted(ends, jnp.arange(blocks), side="right"), number), source, place)
+
+    def pack(self, rows: Array, event_axes: int) -> Array:
+        if not self.source.size:
+            return jnp.expand_dims(rows, -1 - event_axes)
+        return jnp.take(rows, self.source, axis=-1 - event_axes, mode="fill", fill_value=0)
+
+    def unpack(self, blocks: Array, event_axes: int) -> Array:
+        cut = blocks.ndim - event_axes
+        flat = blocks.reshape(*blocks.shape[: cut - 2], self.source.size, *blocks.shape[cut:])
+        return jnp.take(flat, self.place, axis=-1 - event_axes)

@@ -1,0 +1,188 @@
+"""The count, mean and scatter of scalar or vector observations."""
+
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from conjax._core.checks import checked, require, spoil
+from conjax._core.domains import NON_NEGATIVE, REAL, SCATTER
+from conjax._core.inputs import Input, as_array, as_data, promote
+from conjax._core.tree import field, private
+from conjax._numerics import linalg
+from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
+from conjax._numerics.products import centred_products
+from conjax._numerics.sums import centre_weights
+from conjax._statistics.base import Statistics, survives, vanishes
+from conjax._statistics.rows import Rows
+
+Pair = tuple[Array, Array]
+
+
+class _Centred(Statistics):
+    """The arithmetic of `Moments` and `VectorMoments`, for rows with weights w and relative variances r."""
+
+    _axes: ClassVar[int]
+
+    count: Array = field(NON_NEGATIVE, running=True)  # Σ w
+    mean: Array = field(REAL, running=True)
+    scatter: Array = field(NON_NEGATIVE, running=True)
+    _weight: Array = private(running=True)  # Σ w / r
+    _log_variance: Array = private(running=True)  # Σ w ln r
+    # Σ (w / r)(x − mean), always 0 in value. Rows of weight 0 have no mean to move, so it carries their derivative.
+    _first: Array = private()
+
+    def _outer(self, a: Array, b: Array) -> Array:
+        return linalg.symmetrize(linalg.outer(a, b)) if self._axes else a * b
+
+    def _squares(self, scatter: Array) -> Array:
+        return linalg.diagonal(scatter) if self._axes else scatter
+
+    def _all(self, ok: Array) -> Array:
+        return ok.all(-1) if self._axes else ok
+
+    def _complete(self) -> Self:
+        zero = jnp.zeros_like(self.count)
+        whole = self._with(_weight=self.count, _log_variance=zero, _first=jnp.zeros_like(self.mean))
+        return super(_Centred, whole)._complete()._filled()
+
+    def _consistent(self) -> Array:
+        ok = (self.count > 0) | self._all(self._squares(self.scatter) == 0)
+        return require(ok, "`scatter` must be 0 where `count` is 0.")
+
+    @classmethod
+    def _about(cls, centre: Array, weight: Array, first: Array, second: Array, counts: Pair) -> Self:
+        """From moments about a constant near the mean: the corrected two-pass algorithm."""
+        self = object.__new__(cls)
+        offset = ratio(first, expand(weight, cls._axes))
+        scatter = second - self._outer(first, offset)
+        constant = self._squares(scatter) < 16 * epsilon(second) * self._squares(second)
+        constant = constant[..., None] | constant[..., None, :] if cls._axes else constant
+        return self._with(
+            count=counts[0],
+            scatter=scatter - lax.stop_gradient(jnp.where(constant, scatter, 0)),  # equal rows give exactly 0
+            _weight=weight,
+            _log_variance=counts[1],
+            _first=jnp.where(expand(weight == 0, cls._axes), first, 0),
+        )._with_pairs(mean=accumulate(centre, jnp.zeros_like(centre), offset))
+
+    def _gap(self, mean: Pair) -> Array:
+        """This mean less another."""
+        high, low = self._pair("mean")
+        return (high - mean[0]) + (low - mean[1])
+
+    def _pull(self, mean: Pair, keep: Array, per_weight: Array) -> tuple[Pair, Array]:
+        """Average these rows into a mean that has weight κ. Returns the new mean, and the scatter that they add.
+
+        With κ' the total weight, `keep` is κ/κ' and `per_weight` is 1/κ'. Both stay finite when κ is 0 or infinite.
+        """
+        keep, per_weight, weight = (expand(v, self._axes) for v in (keep, per_weight, self._weight))
+        gap = self._gap(mean)
+        step = jnp.where(keep < 0.5, -keep, per_weight * weight) * gap + per_weight * self._first
+        between = self._outer(keep * weight * gap, gap)
+        return self._step(mean, keep < 0.5, step), self._within(gap, keep, per_weight) + between
+
+    def _step(self, mean: Pair, from_here: Array, step: Array) -> Pair:
+        """Add `step` to this mean or the other. Start from the heavier, whose digits the result shares."""
+        high, low = (jnp.where(from_here, a, b) for a, b in zip(self._pair("mean"), mean, strict=True))
+        return accumulate(high, low, step)
+
+    def _within(self, gap: Array, keep: Array, per_weight: Array) -> Array:
+        """The scatter, with the derivatives that `_first` carries."""
+        return self.scatter + self._outer(self._first, 2 * keep * gap - per_weight * self._first)
+
+    def _merge(self, other: Self) -> Self:
+        merged = self._plus(**{name: sum(other._pair(name)) for name in ("count", "_weight", "_log_variance")})
+        per_weight = ratio(1.0, merged._weight)
+        empty = merged._weight == 0
+        (high, low), scatter = other._pull(self._pair("mean"), *shares(self._weight, merged._weight))
+        moment = expand(other._weight, self._axes) * other._gap(self._pair("mean")) + other._first
+        own = expand(per_weight, self._axes) * self._first
+        return (
+            merged._plus(scatter=scatter - self._outer(own, 2 * moment + self._first))
+            ._with_pairs(mean=(high + own, low))
+            ._with(_first=jnp.where(expand(empty, self._axes), self._first + moment, 0))
+        )
+
+    def _remove(self, other: Self) -> tuple[Self, Array]:
+        left = self._merge(other._discount(jnp.array(-1, self.count.dtype)))
+        left = left._plus(**{name: 0 for name in ("count", "_weight", "scatter")})
+        empty = vanishes(left.count, self.count)
+        intact = survives(self._squares(left.scatter), self._squares(self.scatter))
+        # One row has no scatter to lose, so judge its mean.
+        error = epsilon(left.mean) * jnp.abs(left.mean - self.mean)
+        single = (left.count <= 1) & ~self._all(intact)
+        single &= self._all(error <= 1e-3 * jnp.where(left.mean == 0, 1, jnp.abs(left.mean)))
+        single &= self._all(~survives(-self._squares(left.scatter), self._squares(self.scatter)) | intact)
+        enough = survives(left._weight, self._weight / 16) & (left.count > 0)
+        left = left._with(scatter=jnp.where(expand(single, 2 * self._axes), 0, left.scatter))
+        left = left._map(lambda leaf, axes: jnp.where(expand(empty, axes), 0, leaf))
+        return left, empty | (enough & (single | self._all(intact)))
+
+    def _discount(self, factor: Array) -> Self:
+        scaled = self._map(lambda leaf, axes: leaf * expand(factor, axes))
+        return scaled._with_pairs(mean=self._pair("mean"))
+
+    def _pool(self) -> Self:
+        weight, faint = (expand(w, self._axes) for w in (self._weight, centre_weights(self._weight)))
+        centre = lax.stop_gradient(ratio((faint * self.mean).sum(0), faint.sum(0)))
+        gap = self._gap((centre, jnp.zeros_like(centre)))
+        first = weight * gap + self._first
+        second = self.scatter + self._outer(first + self._first, gap)
+        counts = self.count.sum(0), self._log_variance.sum(0)
+        return self._about(centre, self._weight.sum(0), first.sum(0), second.sum(0), counts)
+
+    def _finite(self) -> Array:
+        return self._all(jnp.isfinite(self._squares(self.scatter)))
+
+
+def shares(kappa: Array, total: Array) -> Pair:
+    """κ/κ' and 1/κ' for `_pull`. With no weight on either side, the mean stays where it is."""
+    per_weight = ratio(1.0, total)
+    return jnp.where(total == 0, 1, kappa * per_weight), per_weight
+
+
+class Moments(_Centred):
+    """Statistics of scalar observations: their `count`, `mean`, and `scatter`, the sum of squares about the mean."""
+
+    _axes = 0
+
+    @classmethod
+    def from_variance(cls, count: Input, mean: Input, variance: Input, ddof: float = 1) -> "Moments":
+        """From the output of a GROUP BY. The NaN variance of a single row, and NaN mean of none, are understood."""
+        return _from_variance(as_array("count", count), as_data("mean", mean), as_array("variance", variance), ddof)
+
+    @classmethod
+    def _of(cls, rows: Rows) -> Self:
+        (x,), over, precision = rows.data, rows.over(), rows.precision
+        counts, centre = rows.counts(over), over.centre(x, precision)
+        if precision is None:
+            sums = over.total(lambda x, c: (x - c, (x - c) ** 2), (x,), (centre,))
+        else:
+            sums = over.total(lambda x, w, c: (w * (x - c), w * (x - c) * (x - c)), (x, precision), (centre,))
+        weight = counts[0] if rows.relative_variance is None else over.total(lambda w: (w,), (precision,))[0]
+        return cls._about(centre, weight, *sums, counts)
+
+
+@checked
+def _from_variance(*arrays: Array) -> Moments:
+    count, mean, variance, ddof = promote(arrays)
+    variance = jnp.where(jnp.isnan(variance) & (count <= jnp.maximum(ddof, 1)), 0, variance)
+    ok = require(NON_NEGATIVE.contains(variance), "`variance` must be non-negative and finite, but holds {}.", variance)
+    return Moments(count, jnp.where(count == 0, 0, mean), spoil(jnp.maximum(count - ddof, 0) * variance, ok))
+
+
+class VectorMoments(_Centred):
+    """Statistics of vector observations: their `count`, `mean (..., d)` and `scatter (..., d, d)` about the mean."""
+
+    _axes = 1
+
+    count: Array = field(NON_NEGATIVE, running=True)
+    mean: Array = field(REAL, "d", running=True)
+    scatter: Array = field(SCATTER, "dd", running=True)
+    _first: Array = private("d")
+
+    @classmethod
+    def _of(cls, rows: Rows) -> Self:
+        sums = centred_products(rows.data[0], rows.precision, rows.groups, rows.num_groups)
+        return cls._about(*sums, rows.counts(rows.over()))
