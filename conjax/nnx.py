@@ -35,8 +35,8 @@ class Head(nnx.Module):
 
     def __init__(self, prior: Any, tune: Iterable[str] | None, row: tuple[Array, Array]) -> None:
         self.base = nnx.Variable(prior)
-        self.raw = nnx.Param({} if tune == () else cj.unconstrain(prior, tune))
-        self.memory = Memory(self._statistics(*row, jnp.array([False])))
+        self.raw = nnx.Param({} if tune == () else _strongly_typed(cj.unconstrain(prior, tune)))
+        self.memory = Memory(_strongly_typed(self._statistics(*row, jnp.array([False]))))
 
     @property
     def prior(self) -> Any:
@@ -100,7 +100,7 @@ class Head(nnx.Module):
         self._remember(self._statistics_in_chunks(network, inputs, targets, chunk_size))
 
     def _remember(self, statistics: Any) -> None:
-        self.memory.set_value(lax.stop_gradient(statistics))
+        self.memory.set_value(_strongly_typed(lax.stop_gradient(statistics)))
 
     def _statistics_in_chunks(self, network: Callable[[Array], Array], inputs: Any, targets: Any, size: int) -> Any:
         inputs, targets = jnp.asarray(inputs), jnp.asarray(targets)
@@ -257,3 +257,8 @@ def _masked(where: Any, features: ArrayLike, targets: ArrayLike) -> tuple[Array,
     keep = True if where is None else jnp.asarray(where)
     x, y = (jnp.where(keep, rows.T, jnp.zeros((), rows.dtype)).T for rows in map(jnp.asarray, (features, targets)))
     return x, y
+
+
+def _strongly_typed(tree: Any) -> Any:
+    """State whose weak types changed after the first step would compile that step a second time."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), tree)
