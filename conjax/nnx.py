@@ -17,7 +17,7 @@ import conjax as cj
 
 try:
     from flax import nnx
-except ImportError as error:
+except ModuleNotFoundError as error:
     raise ImportError('conjax.nnx needs Flax. From a clone of conjax, run: pip install ".[flax]"') from error
 
 __all__ = ["ClassificationHead", "Head", "Memory", "RegressionHead"]
@@ -35,7 +35,9 @@ class Head(nnx.Module):
 
     def __init__(self, prior: Any, tune: Iterable[str] | None, row: tuple[Array, Array]) -> None:
         self.base = nnx.Variable(prior)
-        self.raw = nnx.Param({} if tune == () else _strongly_typed(cj.unconstrain(prior, tune)))
+        self.raw: nnx.Param[dict[str, Array]] = nnx.Param(
+            {} if tune == () else _strongly_typed(cj.unconstrain(prior, tune))
+        )
         self.memory = Memory(_strongly_typed(self._statistics(*row, jnp.array([False]))))
 
     @property
@@ -159,7 +161,7 @@ class RegressionHead(Head):
     ) -> None:
         p, k = in_features, out_features
         if prior is None and k is None:
-            prior = cj.Ridge(1.0, noise_variance=cj.InverseGamma(1.0, 1.0))
+            prior = cj.Ridge(1.0, noise_variance=cj.InverseGamma(1.0, 1.0))  # type: ignore[arg-type]
             tune = ("penalty", "noise_variance.beta") if tune is None else tune
         elif prior is None and k is not None:
             prior = cj.NormalInverseWishartRegression.from_covariance(
@@ -212,7 +214,7 @@ class ClassificationHead(Head):
         if not concentration > 0:
             raise ValueError(f"`concentration` must be positive, but is {concentration}.")
         if prior is None:
-            prior = cj.NormalInverseWishart(jnp.zeros(d), 1.0, 2.0 * d + 1, d * jnp.eye(d))
+            prior = cj.NormalInverseWishart(jnp.zeros(d), 1.0, 2.0 * d + 1, d * jnp.eye(d))  # type: ignore[arg-type, call-arg]
         self.num_classes, self.concentration = num_classes, concentration
         super().__init__(prior, tune, (jnp.zeros((1, d)), jnp.zeros(1, int)))
 

@@ -12,7 +12,7 @@ import conjax as cj
 try:
     from matplotlib import pyplot as plt
     from matplotlib.axes import Axes
-except ImportError as error:
+except ModuleNotFoundError as error:
     raise ImportError('conjax.plot needs Matplotlib. From a clone of conjax, run: pip install ".[plot]"') from error
 
 __all__ = ["band", "contours", "density", "shrinkage"]
@@ -65,7 +65,8 @@ def contours(family: Any, levels: Sequence[float] = (0.5, 0.9, 0.99), *, ax: Axe
     grid = np.meshgrid(*np.linspace(low, high, _POINTS, axis=1))
 
     ax = ax or plt.gca()
-    lines = ax.contour(*grid, family.log_prob(tuple(grid)), thresholds, **{"linestyles": "solid"} | style)
+    style.setdefault("linestyles", "solid")
+    lines = ax.contour(*grid, family.log_prob(tuple(grid)), thresholds, **style)
     ax.clabel(lines, fmt={height: f"{100 * level:g}%" for height, level in zip(thresholds, levels, strict=True)})
     ax.set(xlabel=draws._fields[0], ylabel=draws._fields[1])
     return ax
@@ -133,7 +134,8 @@ def _coordinates(distribution: Any) -> list[Any]:
 
 def _curves(distribution: Any) -> tuple[np.ndarray, np.ndarray]:
     """Positions and densities, with a column for each batch member."""
-    x = np.linspace(*np.array(distribution.interval(0.998)), _POINTS)
+    lower, upper = np.array(distribution.interval(0.998))
+    x = np.linspace(lower, upper, _POINTS)
     if isinstance(distribution, cj.BetaBinomial | cj.NegativeBinomial):
         x = x.round()
     return x.reshape(_POINTS, -1), np.exp(distribution.log_prob(x)).reshape(_POINTS, -1)

@@ -12,7 +12,7 @@ import conjax as cj
 try:
     from sklearn.base import BaseEstimator, RegressorMixin
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
-except ImportError as error:
+except ModuleNotFoundError as error:
     raise ImportError(
         'conjax.sklearn needs scikit-learn. From a clone of conjax, run: pip install ".[sklearn]"'
     ) from error
@@ -38,6 +38,8 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         log_marginal_likelihood_: the log evidence of all the rows seen, under `prior_`.
         statistics_: their sufficient statistics.
     """
+
+    statistics_: cj.RegressionMoments
 
     def __init__(self, prior: Any = None, *, tune: bool | tuple[str, ...] = True) -> None:
         self.prior = prior
@@ -107,7 +109,8 @@ def _bounded(prior: Any, statistics: cj.RegressionMoments) -> Any:
     scatter = residual + np.sum(np.asarray(statistics.projection) ** 2)
     if residual > 1e-20 * scatter:
         return prior
-    return dataclasses.replace(prior, noise_variance=cj.InverseGamma(1e-8, float(1e-12 * (scatter or 1))))
+    vague = cj.InverseGamma(1e-8, float(1e-12 * (scatter or 1)))  # type: ignore[arg-type]
+    return dataclasses.replace(prior, noise_variance=vague)
 
 
 def _checked_weights(weights: Any, n: int) -> np.ndarray:

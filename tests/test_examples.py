@@ -77,6 +77,7 @@ def test_grouped_regressions(run):
 
 
 def test_last_layer(run):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     out = run("last_layer", 21)
     for head in ("plain", "Bayesian"):
         assert out[f"{head} head, held-out log density"] > -1.3  # ignoring the features gives about -1.42
@@ -84,6 +85,7 @@ def test_last_layer(run):
 
 
 def test_few_shot(run):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     out = run("few_shot", 5)
     assert out["conjugate head, 20-shot accuracy"] > out["nearest class mean, 20-shot accuracy"] > 0.85
 

@@ -2,12 +2,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import conjax as cj
-from conjax.nnx import ClassificationHead, RegressionHead
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # a new JAX can be ahead of the newest Flax
+
+from conjax.nnx import ClassificationHead, RegressionHead  # noqa: E402
 
 N, P = 12, 3
 _rng = np.random.default_rng(0)
