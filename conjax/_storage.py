@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import conjax
+from conjax._core.inputs import weaken
 from conjax._core.tree import Tree
 from conjax._evidence.search import Fit
 
@@ -28,6 +29,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     arrays: dict[str, Any] = {}
     manifest = json.dumps({"format": "conjax", "version": VERSION, "tree": _describe(tree, arrays)})
     target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {os.fspath(path)}: its folder does not exist.")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
@@ -66,8 +69,8 @@ def _describe(node: Any, arrays: dict[str, Any]) -> Any:
         if not (jnp.issubdtype(node.dtype, jnp.number) or node.dtype == bool):
             raise TypeError(f"`tree` holds an array of {node.dtype}. Only numbers and booleans can be saved.")
         name, value = str(len(arrays)), np.asarray(node)
-        arrays[name] = value if value.dtype.kind != "V" else value.view(f"u{value.itemsize}")
-        weak = isinstance(node, jax.Array) and node.weak_type and not node.shape
+        arrays[name] = value if value.dtype.isbuiltin != 2 else value.view(f"u{value.itemsize}")
+        weak = isinstance(node, jax.Array) and node.weak_type
         kind = "weak" if weak else "jax" if isinstance(node, jax.Array) else "numpy"
         return {"type": kind, "name": name, "dtype": value.dtype.name}
     if node is None or isinstance(node, bool | int | float | str):
@@ -79,7 +82,9 @@ def _describe(node: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(node, Tree | Fit) and getattr(conjax, type(node).__name__, None) is type(node):
         fields = {name.lstrip("_"): _describe(getattr(node, name, None), arrays) for name in _names(type(node))}
         return {"type": type(node).__name__, "fields": fields}
-    raise TypeError(f"`tree` holds a {type(node).__name__}, which cannot be saved. Put its contents in a dict.")
+    raise TypeError(
+        f"`tree` holds a {type(node).__name__}, which cannot be saved. Put its contents in a dict, as `_asdict()` does."
+    )
 
 
 def _names(cls: Any) -> list[str]:
@@ -99,7 +104,10 @@ class _Reader:
             if self.budget < 0:
                 raise ValueError("it declares more data than it holds")
             member.seek(0)
-            return np.lib.format.read_array(member, allow_pickle=False)
+            array = np.lib.format.read_array(member, allow_pickle=False)
+            if member.read(1):  # the checksum is only compared at the end
+                raise ValueError("an array is shorter than its data")
+            return array
 
     def build(self, node: Any) -> Any:
         if not isinstance(node, dict):
@@ -111,7 +119,8 @@ class _Reader:
                 return {self.build(key): self.build(value) for key, value in node["items"]}
             case "numpy" | "jax" | "weak":
                 value = self.array(node["name"])
-                value = value if value.dtype.name == node["dtype"] else value.view(jnp.dtype(node["dtype"]))
+                if value.dtype.name != node["dtype"]:  # NumPy cannot name bfloat16, which is stored as its bits
+                    value = value.astype(f"u{value.itemsize}", casting="equiv").view(jnp.dtype(node["dtype"]))
                 return value if kind == "numpy" else _to_jax(value, kind == "weak")
         cls: Any = getattr(conjax, kind, None)
         if not (isinstance(cls, type) and issubclass(cls, Tree | Fit)):
@@ -120,10 +129,12 @@ class _Reader:
         vars(built).update({name: self.build(node["fields"][name.lstrip("_")]) for name in _names(cls)})
         if isinstance(built, Tree):
             _ = built._sizes(), built.batch_shape
+            if any(vars(built)[f.name] is None and f.default is not None for f in dataclasses.fields(built)):
+                raise ValueError(f"a {kind} in it lacks a field")
         return built
 
 
 def _to_jax(value: np.ndarray, weak: bool) -> jax.Array:
     if jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
         raise ValueError(f"it holds {value.dtype}, which JAX would narrow. Set `jax_enable_x64` first")
-    return jnp.asarray(value.item() if weak and jnp.result_type(value.item()) == value.dtype else value)
+    return weaken(value) if weak and value.dtype == jnp.result_type(float) else jnp.asarray(value)

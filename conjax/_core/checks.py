@@ -29,7 +29,10 @@ def is_concrete(tree: Any) -> bool:
 
 
 def require(ok: ArrayLike, message: str, held: ArrayLike = 0.0) -> Array:
-    """Record that `ok` must hold everywhere, and return it. `{}` in the message shows the first offender in `held`."""
+    """Record that `ok` must hold everywhere, and return it.
+
+    In the message, `{}` shows the first offender in `held` with its index, and `{@}` the index alone.
+    """
     ok = jnp.asarray(ok)
     if (recorded := _requirements.get()) is not None:
         recorded.append((message, ok, held))
@@ -43,6 +46,11 @@ def spoil(value: Array, ok: Array) -> Array:
 
 def spoil_events(value: Array, ok: Array, event_axes: int) -> Array:
     return spoil(value, expand(ok, event_axes))
+
+
+def shield(value: Array, ok: Array) -> Array:
+    """`value`, with no derivative where `ok` is false, so that a NaN there cannot reach what it was computed from."""
+    return jnp.where(ok, value, jax.lax.stop_gradient(value))
 
 
 @contextlib.contextmanager
@@ -109,7 +117,7 @@ def checked(function: F, static: int = 0) -> F:
             for (_, message), (ok, index, held) in _program(_diagnose, *key)(*args).items():
                 if not ok:
                     place = f" at index {[int(i) for i in index]}" if index else ""
-                    raise ValueError(message.replace("{}", f"{np.asarray(held).item():.7g}{place}"))
+                    raise ValueError(message.replace("{}", f"{np.asarray(held).item():.7g}{{@}}").replace("{@}", place))
         return result
 
     return cast(F, call)

@@ -18,7 +18,7 @@ class Domain(NamedTuple):
     is_matrix: bool = False
 
 
-def _is_symmetric(matrix: Array) -> Array:
+def is_symmetric(matrix: Array) -> Array:
     """Symmetric up to the rounding that an inversion or a product leaves, which grows with the condition number."""
     scale = jnp.sqrt(jnp.abs(linalg.diagonal(matrix)))
     slack = epsilon(matrix) ** 0.4 * linalg.outer(scale, scale)
@@ -26,7 +26,7 @@ def _is_symmetric(matrix: Array) -> Array:
 
 
 def _is_definite(matrix: Array) -> Array:
-    return _is_symmetric(matrix) & linalg.is_definite(matrix)
+    return is_symmetric(matrix) & linalg.is_definite(matrix)
 
 
 def is_zero(matrix: Array) -> Array:
@@ -69,6 +69,6 @@ DEFINITE_OR_ZERO = DEFINITE._replace(contains=lambda m: _is_definite(m) | is_zer
 DEFINITE_OR_INFINITE = DEFINITE._replace(contains=lambda m: _is_definite(m) | is_infinite(m))
 SCATTER = Domain(
     "symmetric and positive semi-definite",
-    lambda m: _is_symmetric(m) & linalg.is_semidefinite(m),
+    lambda m: is_symmetric(m) & linalg.is_semidefinite(m),
     is_matrix=True,
 )

@@ -14,12 +14,12 @@ Input = Any
 """A number, a list, a NumPy or JAX array, or a pandas or polars column or frame."""
 
 
-def _unbox(name: str, value: Input, objects: np.ndarray) -> np.ndarray:
+def _unbox(name: str, objects: np.ndarray) -> np.ndarray:
     """Floats from an array of Python objects, with NaN for the missing ones."""
-    if hasattr(value, "isna"):
-        objects = np.where(np.asarray(value.isna()), None, objects)
     for kind in set(map(type, objects.flat)):
-        if issubclass(kind, complex) or not issubclass(kind, numbers.Number | np.bool_ | type(None)):
+        if kind.__name__ == "NAType":  # pandas' missing value, without importing pandas
+            objects = np.where(np.frompyfunc(isinstance, 2, 1)(objects, kind), None, objects)
+        elif issubclass(kind, complex) or not issubclass(kind, numbers.Number | np.bool_ | type(None)):
             raise _not_numeric(name, next(item for item in objects.flat if type(item) is kind))
     return objects.astype(float)
 
@@ -45,18 +45,17 @@ def as_numbers(name: str, value: Input) -> Any:
         array = jnp.asarray(value)
     else:
         try:
-            array = np.ma.asarray(value) if isinstance(value, list | tuple) and _holds_mask(value) else value
-            array = np.asanyarray(array)
+            array = np.asarray(_unmasked(value))
         except ValueError as error:
             raise ValueError(
                 f"`{name}` has rows of different lengths. Join them and pass `groups=`, or pad them and pass `where=`."
             ) from error
-        if array.dtype == object:
-            array = _unbox(name, value, array)
+        if array.dtype.kind == "O":
+            array = _unbox(name, array)
     if array.dtype.kind not in "fiub" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise _not_numeric(name, array.ravel()[0] if array.size else array.dtype)
     if isinstance(array, np.ndarray):
-        array = np.where(array.mask, np.nan, array.data) if np.ma.is_masked(array) else np.asarray(array)  # type: ignore[attr-defined]
+        array = array.astype(float) if array.dtype.itemsize > 8 else array
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     return array
 
@@ -67,8 +66,15 @@ def _holds_tracer(items: list | tuple) -> bool:
     return any(issubclass(kind, jax.core.Tracer) for kind in kinds) or any(map(_holds_tracer, nested))
 
 
-def _holds_mask(items: list | tuple) -> bool:
-    return any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, items)))
+def _unmasked(value: Input) -> Input:
+    """Masked entries as NaN, at any depth of lists."""
+    if isinstance(value, list | tuple) and any(
+        issubclass(k, list | tuple | np.ma.MaskedArray) for k in set(map(type, value))
+    ):
+        return [_unmasked(item) for item in value]
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "fiubO":
+        return np.where(value.mask, np.nan, value.data) if value.mask.any() else value.data
+    return value
 
 
 def as_array(name: str, value: Input) -> Any:
@@ -80,15 +86,34 @@ def as_array(name: str, value: Input) -> Any:
     return array
 
 
+def as_field(name: str, value: Input) -> Any:
+    """`as_array`, with booleans and lists of Python numbers as weakly typed as one number is."""
+    array = as_array(name, value)
+    listed = isinstance(value, list | tuple) and all(
+        type(leaf) in (float, int, bool) for leaf in jax.tree.leaves(value)
+    )
+    if listed or jnp.issubdtype(jnp.result_type(array), bool):
+        with jax.ensure_compile_time_eval():
+            return weaken(array)
+    return array
+
+
+def weaken(array: Any) -> Any:
+    """The array in the default float dtype, weakly typed like a Python number. An indexed update keeps that type."""
+    return jnp.full(array.shape, 0.0).at[...].set(jnp.asarray(array, float))
+
+
 def as_data(name: str, value: Input, event_axes: int = 0, keep: Any = None) -> Any:
     """`as_array`, refusing data whose spread float32 would round away. `keep` marks the rows that count."""
     wide = as_numbers(name, value)
-    array = as_array(name, wide)
-    if isinstance(wide, np.ndarray) and wide.size and wide.ndim >= event_axes and wide.dtype != np.float32:
-        narrows = wide.dtype.itemsize >= 4 and not jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        if narrows:
-            _refuse_rounding(name, wide, event_axes, None if isinstance(keep, jax.core.Tracer) else keep)
-    return array
+    if isinstance(wide, float | jax.core.Tracer) or not wide.size or wide.ndim < event_axes or wide.dtype.itemsize < 4:
+        return as_array(name, wide)
+    if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        # Beside a float32 prior or weights, JAX would compute large integers in float32.
+        return wide.astype(float) if wide.dtype.kind in "iu" and np.abs(np.asarray(wide)).max() > 2**24 else wide
+    if wide.dtype != np.float32:
+        _refuse_rounding(name, np.asarray(wide), event_axes, None if isinstance(keep, jax.core.Tracer) else keep)
+    return as_array(name, wide)
 
 
 def _refuse_rounding(name: str, wide: np.ndarray, event_axes: int, keep: Any) -> None:
@@ -103,7 +128,7 @@ def _refuse_rounding(name: str, wide: np.ndarray, event_axes: int, keep: Any) ->
         largest = max(float(np.fmax.reduce(columns, None)), -float(np.fmin.reduce(columns, None)))
         for j in np.flatnonzero(~(largest * 2.0**-24 <= 0.01 * spread) | (not 1e-30 < largest < 1e30)):
             column = columns[np.isfinite(columns[:, j]), j].astype(float)
-            if column.size and column.min() < column.max():
+            if column.size and np.ptp(column) > 8 * np.spacing(np.abs(column).max()):
                 error, deviation = np.abs(column - column.astype(np.float32)).max(), column.std()
                 if error > 0.01 * deviation:
                     raise ValueError(
@@ -116,7 +141,7 @@ def _refuse_rounding(name: str, wide: np.ndarray, event_axes: int, keep: Any) ->
 def as_mask(name: str, value: Input) -> Any:
     """Booleans. Concrete zeros and ones pass too."""
     mask = as_numbers(name, value)
-    if jnp.result_type(mask) == bool:
+    if jnp.issubdtype(jnp.result_type(mask), bool):
         return mask
     if isinstance(mask, jax.core.Tracer) or not np.isin(mask, (0, 1)).all():
         raise TypeError(f"`{name}` must hold True or False, with nothing missing. Pass a comparison, or use `weights`.")

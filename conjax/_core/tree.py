@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from conjax._core.checks import checked, is_concrete, require, spoil_events
+from conjax._core.checks import checked, is_concrete, require, shield, spoil_events
 from conjax._core.domains import Domain
-from conjax._core.inputs import as_array, promote
-from conjax._numerics.elementary import accumulate
+from conjax._core.inputs import as_array, as_field, promote
+from conjax._numerics.elementary import accumulate, expand
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,6 +29,7 @@ class Spec(NamedTuple):
     running: bool = False  # a running total, kept together with its rounding error in the leaf `_<name>_low`
     per: str | None = None  # the field that this one grows in proportion to as the prior gets stronger
     above: str | None = None  # for degrees of freedom, the event axis whose size less 1 they must exceed
+    hint: str = ""  # what to do about a value outside the domain
     collapses: str | None = None  # "low" or "high": the end at which the prior's intervals have no width
 
 
@@ -91,7 +92,7 @@ class Tree:
         for name in self._arguments():
             optional = values[name] is None and self.__dataclass_fields__[name].default is None
             if not optional and not isinstance(values[name], Tree):
-                values[name] = as_array(name, values[name])
+                values[name] = as_field(name, values[name])
         with constants_folded(self):
             values.update(vars(_construct(self)))
 
@@ -157,7 +158,9 @@ class Tree:
             if domain := self._specs.get(name, Spec()).domain:
                 message = f"`{name}` of {type(self).__name__} must be {domain.description}"
                 if not domain.is_matrix:
-                    ok = require(domain.contains(leaf), message + ", but holds {}.", leaf)
+                    ok = require(
+                        domain.contains(leaf), message + ", but holds {}." + self._specs.get(name, Spec()).hint, leaf
+                    )
                     valid &= ok.all(tuple(range(-len(event), 0)))
                 elif matrices:
                     valid &= require(domain.contains(leaf), message + ". No jitter is added: mend it first.")
@@ -184,6 +187,14 @@ class Tree:
 
     def _spoil(self, ok: Array) -> Self:
         return self._map(lambda leaf, axes: spoil_events(leaf, ok, axes))
+
+    def _shielded(self, ok: Array) -> Self:
+        """The same values, with no derivative where `ok` is false. Put it before a formula that gives NaN there."""
+        return self._map(lambda leaf, axes: shield(leaf, expand(ok, axes)))
+
+    def _blanked(self, ok: Array) -> Self:
+        """NaN for members that are valid but have no answer. Unlike `_spoil`, it leaves derivatives finite."""
+        return self._map(lambda leaf, axes: jnp.where(expand(ok, axes), leaf, jnp.nan))
 
     def _witness(self) -> Array | None:
         """A leaf that holds NaN for every spoiled member."""
@@ -230,7 +241,7 @@ class Tree:
     def __getitem__(self, index: Any) -> Self:
         """Index the batch as an array would be indexed."""
         parts = index if isinstance(index, tuple) else (index,)
-        parts = tuple(np.asarray(p) if isinstance(p, list) or hasattr(p, "to_numpy") else p for p in parts)
+        parts = tuple(_as_index(p) for p in parts)
         stand_ins = tuple(np.zeros(p.shape, int) if isinstance(p, jax.core.Tracer) else p for p in parts)
         try:
             np.broadcast_to(False, self.batch_shape)[stand_ins]
@@ -248,6 +259,12 @@ class Tree:
     def __repr__(self) -> str:
         shown = {f.name: vars(self)[f.name] for f in dataclasses.fields(self) if f.repr}
         return format_call(type(self).__name__, shown)
+
+
+def _as_index(part: Any) -> Any:
+    if not isinstance(part, list | range) and not hasattr(part, "to_numpy"):
+        return part
+    return np.asarray(part, None if len(part) else int)
 
 
 def format_call(name: str, arguments: dict[str, Any]) -> str:
@@ -288,7 +305,13 @@ def method(function: F, *, static: tuple[str, ...] = (), validate: Callable[[Any
 
     def body(self: Any, arrays: dict[str, Any], keys: dict[str, Any], fixed: tuple[tuple[str, Any], ...]) -> Any:
         self, arrays = promote((self, arrays))
-        return function(validate(self) if validate else self._validated(), **arrays, **keys, **dict(fixed))
+        try:
+            return function(validate(self) if validate else self._validated(), **arrays, **keys, **dict(fixed))
+        except (TypeError, ValueError) as error:
+            if "broadcast" not in str(error) or "`" in str(error):
+                raise
+            shapes = ", ".join(f"`{name}` {jax.tree.map(jnp.shape, array)}" for name, array in arrays.items())
+            raise ValueError(f"The shapes of {shapes} do not fit a batch of shape {self.batch_shape}.") from error
 
     body.__name__ = function.__name__
     compiled = checked(body, static=1)
@@ -320,10 +343,10 @@ def formula_of(function: F) -> F:
 
 
 def _hashable(value: Any) -> Any:
-    """Indices or a shape as Python integers. Booleans and floats, which hash like them, are refused."""
+    """Indices or a shape as Python integers. Booleans and floats would hash like them, so are refused."""
     value = value.tolist() if hasattr(value, "tolist") else value
     value = tuple(value) if isinstance(value, list | range) else value
-    if any(isinstance(item, bool | float) for item in (value if isinstance(value, tuple) else (value,))):
+    if any(isinstance(item, bool | float | slice) for item in (value if isinstance(value, tuple) else (value,))):
         raise TypeError(f"`indices` and `shape` must be integers, but one is {value}.")
     return value
 

@@ -51,6 +51,11 @@ class Dirichlet(Distribution):
         """Reparameterised draws, of shape `shape + batch_shape + (k,)`."""
         return draws.dirichlet(key, self.concentration, as_shape(shape) + self.batch_shape)
 
+    @formula
+    def interval(self, level: Input) -> tuple[Array, Array]:
+        """The central interval of each probability, as `(lower, upper)`."""
+        return Beta._make(self.concentration, _sum_of_others(self.concentration)).interval(level)
+
     @property
     @formula
     def mean(self) -> Array:

@@ -18,7 +18,7 @@ from conjax._distributions.gamma import Gamma
 from conjax._distributions.normal import Normal, StudentT
 from conjax._distributions.wishart import InverseWishart
 from conjax._numerics import linalg
-from conjax._numerics.elementary import LOG_2PI, divide, expand
+from conjax._numerics.elementary import LOG_2PI, deviation, divide, expand
 from conjax._numerics.gamma import log_gamma_mixture
 from conjax._numerics.wishart import log_wishart_mixture
 
@@ -62,8 +62,13 @@ class _Scaled(Distribution):
         fixed = linalg.diagonal(root) == 0
         root += linalg.diagonal_matrix(fixed.astype(root.dtype))
         outside = (fixed[..., None] & (deviations != 0)).any((-2, -1))
+        outside |= jnp.isinf(deviations).any((-2, -1))
         log_root = jnp.where(outside, jnp.inf, linalg.log_determinant(root) / 2)
-        return linalg.solve(root, deviations), (~fixed).sum(-1).astype(root.dtype), log_root
+        return (
+            linalg.solve(root, jnp.where(jnp.isinf(deviations), 0, deviations)),
+            (~fixed).sum(-1).astype(root.dtype),
+            log_root,
+        )
 
     def _deviations(self, x: Array) -> Array:
         loc = vars(self)["loc"]
@@ -111,7 +116,7 @@ class _Elliptical(_Scaled):
         return self
 
     def _elements(self) -> Any:
-        return self._scalar(vars(self)["loc"], jnp.sqrt(linalg.diagonal(self._matrix)), 1)
+        return self._scalar(vars(self)["loc"], deviation(linalg.diagonal(self._matrix)), 1)
 
     def _noise(self, key: Array, shape: Shape) -> Array:
         loc = vars(self)["loc"]
@@ -135,7 +140,7 @@ class _Elliptical(_Scaled):
         """The distribution of these coordinates. One integer gives a scalar distribution."""
         loc, matrix = self._select(self._coordinates(indices))
         if isinstance(indices, int):
-            return self._scalar(loc[..., 0], jnp.sqrt(matrix[..., 0, 0]), 0)
+            return self._scalar(loc[..., 0], deviation(matrix[..., 0, 0]), 0)
         return self._like(loc, matrix)
 
     @functools.partial(formula, static=("indices",))
@@ -160,7 +165,7 @@ class _Elliptical(_Scaled):
         loc, mapped = linalg.matvec(rows, vars(self)["loc"]), linalg.matmul(rows, self._factor())
         product = linalg.matmul(mapped, mapped.mT)
         if matrix.ndim == 1:
-            return self._scalar(loc[..., 0] + shift, jnp.sqrt(product[..., 0, 0]), 0)
+            return self._scalar(loc[..., 0] + shift, deviation(product[..., 0, 0]), 0)
         return self._like(loc + shift, product)
 
 
@@ -238,13 +243,15 @@ class MatrixStudentT(_Scaled):
         return InverseWishart._make(self.df + self.loc.shape[-1] - 1, expand(self.df, 2) * self.column_scale)
 
     def _elements(self) -> StudentT:
-        scales = (jnp.sqrt(linalg.diagonal(matrix)) for matrix in (self.row_scale, self.column_scale))
+        scales = (deviation(linalg.diagonal(matrix)) for matrix in (self.row_scale, self.column_scale))
         return StudentT._make(expand(self.df, 2), self.loc, linalg.outer(*scales))
 
     @formula
     def log_prob(self, x: Input) -> Array:
         (whitened, size, log_root), mixing = self._whiten(self._deviations(x)), self._mixing()
-        mixture = log_wishart_mixture(mixing.df, mixing.scale, size, linalg.gram(whitened, whitened))
+        mixture = log_wishart_mixture(
+            mixing.df, (mixing.scale, 0 * mixing.scale), size, linalg.gram(whitened, whitened)
+        )
         return mixture - self.loc.shape[-1] * (size * LOG_2PI / 2 + log_root)
 
     @sampler

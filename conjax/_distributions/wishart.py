@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.checks import require, spoil_events
-from conjax._core.domains import DEFINITE, POSITIVE
+from conjax._core.domains import DEFINITE, POSITIVE, is_symmetric
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import field, private
 from conjax._distributions.base import Distribution, Shape, as_shape, formula, sampler
 from conjax._distributions.gamma import Gamma, InverseGamma
 from conjax._numerics import linalg
@@ -21,6 +21,10 @@ class _Bartlett(Distribution):
 
     df: Array = field(POSITIVE)
     scale: Array = field(DEFINITE, "dd")
+    _root: Array = private("dd")  # the Cholesky factor of `scale`, where a family had a more exact one
+
+    def _factor(self) -> Array:
+        return linalg.cholesky(self.scale) if self._root is None else self._root
 
     @property
     def _size(self) -> int:
@@ -64,10 +68,12 @@ class _Bartlett(Distribution):
 
     @formula
     def log_prob(self, x: Input) -> Array:
-        """The log density, which is −inf unless `x` is positive definite."""
+        """The log density, which is −inf unless `x` is symmetric and positive definite."""
         if x.shape[-2:] != self.scale.shape[-2:]:
             raise ValueError(f"`x` must end in the shape {self.scale.shape[-2:]}, but has shape {x.shape}.")
-        outside = ~jnp.isfinite(linalg.cholesky(jax.lax.stop_gradient(x))).all((-2, -1)) & ~jnp.isnan(x).any((-2, -1))
+        outside = ~(
+            is_symmetric(x) & jnp.isfinite(linalg.cholesky(jax.lax.stop_gradient(x))).all((-2, -1))
+        ) & ~jnp.isnan(x).any((-2, -1))
         root = linalg.cholesky(jnp.where(expand(outside, 2), linalg.identity_like(x), linalg.symmetrize(x)))
         return jnp.where(outside, -jnp.inf, self._log_prob_at_root(root))
 
@@ -87,10 +93,10 @@ class Wishart(_Bartlett):
     """The scatter of `df` draws from N(0, scale), as in SciPy."""
 
     def _sample_root(self, key: Array, shape: Shape) -> Array:
-        return linalg.matmul(linalg.cholesky(self.scale), self._sample_standard(key, shape))
+        return linalg.matmul(self._factor(), self._sample_standard(key, shape))
 
     def _log_prob_at_root(self, root: Array) -> Array:
-        own = linalg.cholesky(self.scale)
+        own = self._factor()
         return self._log_prob_standard(linalg.solve(own, root)) - (self._size + 1) / 2 * linalg.log_determinant(own)
 
     def _diagonal(self) -> Gamma:
@@ -119,10 +125,10 @@ class InverseWishart(_Bartlett):
 
     def _sample_root(self, key: Array, shape: Shape) -> Array:
         standard = _flip(self._sample_standard(key, shape))
-        return linalg.solve(standard, linalg.cholesky(self.scale).mT, transpose=True).mT
+        return linalg.solve(standard, self._factor().mT, transpose=True).mT
 
     def _log_prob_at_root(self, root: Array) -> Array:
-        own = linalg.cholesky(self.scale)
+        own = self._factor()
         jacobian = (self._size + 1) * (linalg.log_determinant(own) / 2 - linalg.log_determinant(root))
         return self._log_prob_standard(_flip(linalg.solve(root, own))) + jacobian
 

@@ -78,7 +78,7 @@ def to_raw(prior: Any, names: tuple[str, ...]) -> dict[str, Array]:
         message = (
             f"`{name}` is improper or on its boundary, so it has no unconstrained value. Start from a proper prior."
         )
-        raw[name] = jnp.where(require(jnp.isfinite(value), message), value, jnp.nan)
+        raw[name] = jnp.where(require(jnp.isfinite(value), message), value, jnp.nan).astype(value.dtype)
     return raw
 
 

@@ -46,7 +46,7 @@ def maximize_evidence(
         raise ValueError(f"`max_steps` must be a non-negative integer, but is {max_steps!r}.")
     names: tuple[str, ...] = ()
     build = hyperprior = None
-    if isinstance(prior, Model) or isinstance(prior, type) or not callable(prior):
+    if isinstance(prior, Model | type) or not callable(prior):
         if init is not None:
             raise TypeError("`init` is for a prior given as a function. A family starts from its own fields.")
         model: Any = prior

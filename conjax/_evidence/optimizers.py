@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics import linalg
-from conjax._numerics.ascent import Optimum, Terrain, curvatures, expand_locally, is_converged, survey
+from conjax._numerics.ascent import (
+    Optimum,
+    Terrain,
+    conjugate_gradients,
+    curvatures,
+    expand_locally,
+    is_converged,
+    survey,
+)
 from conjax._numerics.elementary import epsilon, ratio
 
 
@@ -58,6 +66,7 @@ def _implicit_jvp(
     pinned = (scale == 0).astype(scale.dtype)
     if callable(hessian):
         product = lambda v: pinned * v - scale * hessian(scale * v)
-        return point, scale * jax.scipy.sparse.linalg.cg(product, scale * push, tol=epsilon(point) ** 0.75)[0]
+        solve = lambda product, b: conjugate_gradients(product, b, epsilon(point) ** 0.75, 10 * len(point))
+        return point, scale * lax.custom_linear_solve(product, scale * push, solve, symmetric=True)
     inverse = jnp.linalg.pinv(linalg.diagonal_matrix(pinned) - scale[:, None] * hessian * scale, hermitian=True)
     return point, scale * linalg.matvec(inverse, scale * push)

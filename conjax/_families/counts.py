@@ -8,7 +8,7 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE
 from conjax._families.family import Family
-from conjax._numerics.gamma import log_poisson, log_poisson_mixture
+from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Rows
 from conjax._statistics.totals import Totals
@@ -42,7 +42,11 @@ class CountFamily(Family):
 
 def multinomial_totals(rows: Rows, counts: Array, trials: Array) -> Totals:
     """A multinomial is independent Poisson counts, given their total."""
-    row = lambda counts, trials, rates: log_poisson(counts, trials * rates).sum(0) - log_poisson(trials, trials)
+
+    def row(counts: Array, trials: Array, rates: Array) -> Array:
+        peaks = log_poisson_peak(counts).sum(0) - log_poisson_peak(trials)  # first, as it is exactly 0 for one trial
+        return peaks - poisson_deviance(counts, trials * rates).sum(0)
+
     return Totals._count(rows, counts, trials, row, "multinomial")
 
 

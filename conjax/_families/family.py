@@ -60,6 +60,8 @@ class Family(Model):
 
     def summary(self, level: float = 0.95) -> dict[str, Any]:
         """Columns for `pandas.DataFrame`: batch, parameter, mean, sd, and the central interval's lower and upper."""
+        if np.ndim(level):
+            raise ValueError(f"`level` must be one number, but is {level}.")
         batch, size = self.batch_shape, math.prod(self.batch_shape)
         names, blocks = [], []
         for name, marginal in self.marginals()._asdict().items():
@@ -107,11 +109,11 @@ class Family(Model):
     # Shared
 
     def _require_proper(self) -> Array:
-        message = f"This {type(self).__name__} is improper. It needs {self._propriety}: update it with more data."
+        message = f"This {type(self).__name__} is improper{{@}}. It needs {self._propriety}: update it with more data."
         return require(self._is_proper(), message)
 
     def _has_evidence(self) -> Array:
-        message = f"An improper prior has no evidence. This {type(self).__name__} needs {self._propriety}."
+        message = f"An improper prior has no evidence. This {type(self).__name__}{{@}} needs {self._propriety}."
         return require(self._is_proper(), message)
 
     def _predict(self, *arguments: Any) -> Any:

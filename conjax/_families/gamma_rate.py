@@ -25,6 +25,9 @@ class _PoissonProcess(CountFamily):
 
     _parameters = Rate
 
+    def _data_sizes(self) -> dict[str, int]:
+        return {"k": 1}
+
     def _update(self, statistics: Totals) -> Self:
         return self._plus(alpha=statistics.events[..., 0], beta=statistics.exposure)
 

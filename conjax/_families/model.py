@@ -147,7 +147,8 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     model = cast_to(model, dtype)
     valid = model._in_domains(matrices=False)
     if isinstance(data, Statistics):
-        return action(model, model._accept(cast_to(data, dtype)), valid, *extra)
+        data = cast_to(data, dtype)
+        return action(model, model._accept(data), valid & data._is_valid(), *extra)
     events = tuple(len(column.event) for column in model._columns)
     rows = Rows(*cast_to(data[:3], dtype), data.keep, data.groups, number, events)
     batch = model.batch_shape
@@ -194,7 +195,7 @@ def _condition(model: Model, statistics: Any, valid: Array) -> tuple[Tree, Array
 
 
 def _by_row(model: Model, rows: Rows, valid: Array, predict: Callable[[], Any]) -> Any:
-    ok = sequential.at_rows(valid & model._summarise(rows)._finite(), rows)
+    ok = sequential.at_rows(usable(model._summarise(rows), valid), rows)
     with quietly():
         predictions = predict()
     whole = predictions._spoil(ok)

@@ -97,4 +97,4 @@ def shrink(variance: Pair, noise_variance: Array | float, weight: Array) -> tupl
 
 def _over(name: str, numerator: Array | float, value: Array) -> Array:
     ok = require(value >= 0, f"`{name}` must be non-negative, but holds {{}}.", value)
-    return spoil(divide(numerator, jnp.abs(value)), ok)
+    return spoil(jnp.where(value == 0, jnp.inf, ratio(numerator, value)), ok)

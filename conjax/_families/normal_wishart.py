@@ -8,15 +8,15 @@ from jax import Array
 
 from conjax._core.checks import require, spoil_events
 from conjax._core.domains import DEFINITE_OR_ZERO, NON_NEGATIVE, REAL, SHAPE, is_zero
-from conjax._core.tree import field
+from conjax._core.tree import field, private
 from conjax._distributions.multivariate import MultivariateNormal, MultivariateStudentT
 from conjax._distributions.wishart import InverseWishart, Wishart
 from conjax._families import sequential
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import MeanAndCovariance, MeanAndPrecision
 from conjax._numerics import linalg
-from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio
-from conjax._numerics.wishart import log_wishart_mixture
+from conjax._numerics.elementary import LOG_2PI, accumulate, accumulate_product, divide, expand, log1p, ratio
+from conjax._numerics.wishart import cholesky_of_sum, is_resolved, log_wishart_mixture
 from conjax._statistics.moments import VectorMoments, shares
 from conjax._statistics.overview import covariances, overview
 from conjax._statistics.rows import Column, Rows
@@ -30,10 +30,11 @@ class _MeanAndMatrix(GaussianFamily):
     loc: Array = field(REAL, "d", running=True)
     kappa: Array = field(NON_NEGATIVE, running=True, collapses="high")
     df: Array = field(SHAPE, running=True, above="d")
+    _summed: Array = private("d")  # the diagonal of the scatters in Ψ, whose rounding error limits what it can resolve
 
     _columns = (Column("x", "d"),)
     _statistics = VectorMoments
-    _propriety = "a proper prior, or more than d observations that span all d dimensions"
+    _propriety = "a proper prior, or more than d observations that span all d dimensions to the precision of floats"
 
     @classmethod
     def reference(cls, d: int) -> Self:
@@ -45,55 +46,78 @@ class _MeanAndMatrix(GaussianFamily):
         if not (isinstance(cls, type) and issubclass(cls, _MeanAndMatrix)):
             raise TypeError(f"`cls` must be NormalWishart or NormalInverseWishart, not {cls!r}.")
         pairs = zip(cls._arguments(), map(self._pair, self._arguments()), strict=True)
-        return object.__new__(cls)._with_pairs(**dict(pairs))
+        return object.__new__(cls)._with(_summed=self._summed)._with_pairs(**dict(pairs))
 
     @property
     def _psi(self) -> Array:
         return vars(self)[self._arguments()[-1]]
 
+    def _root(self) -> Array:
+        high, low = self._pair(self._arguments()[-1])
+        return cholesky_of_sum(high, jnp.zeros_like(high), low)
+
+    def _complete(self) -> Self:
+        return super()._complete()._with(_summed=jnp.zeros_like(self._psi, shape=self._psi.shape[-1:]))
+
     def _consistent(self) -> Array:
         return require_df(self.df, self._arguments()[-1], self._psi)
 
     def _is_proper(self) -> Array:
-        return (self.kappa > 0) & is_proper_wishart(self.df, self._psi)
+        return (self.kappa > 0) & (self.df > self.loc.shape[-1] - 1) & is_resolved(self._root(), self._summed)
 
-    def _update(self, statistics: VectorMoments) -> Self:
-        loc, scatter = statistics._pull(self._pair("loc"), *shares(self.kappa, self.kappa + statistics._weight))
-        grown = self._plus(kappa=statistics._weight, df=statistics.count, **{self._arguments()[-1]: scatter})
-        return grown._with_pairs(loc=loc)
-
-    def _log_evidence(self, statistics: VectorMoments) -> Array:
+    def _increment(self, statistics: VectorMoments) -> tuple[Array, tuple[Array, Array]]:
+        """Ψ' − Ψ, as the scatter S and the spike (w, g) of w g gᵀ, for the gap g between the means."""
         keep, per_weight = shares(self.kappa, self.kappa + statistics._weight)
         gap = statistics._gap(self._pair("loc"))
-        within = statistics._within(gap, keep[..., None], per_weight[..., None])
-        mixture = log_wishart_mixture(self.df, self._psi, statistics.count, within, (keep * statistics._weight, gap))
-        narrowing = log1p(divide(statistics._weight, self.kappa))
-        return mixture - gap.shape[-1] / 2 * (narrowing + statistics.count * LOG_2PI + statistics._log_variance)
+        return statistics._within(gap, keep[..., None], per_weight[..., None]), (keep * statistics._weight, gap)
 
-    def _predictive(self, relative_variance: Array | float) -> MultivariateStudentT:
+    def _update(self, statistics: VectorMoments) -> Self:
+        loc = statistics._pull(self._pair("loc"), *shares(self.kappa, self.kappa + statistics._weight))[0]
+        (scatter, (weight, gap)), name = self._increment(statistics), self._arguments()[-1]
+        # The spike is added exactly, as it can dwarf the rest. Its weight moves into constants on either side.
+        size = jax.lax.stop_gradient(jnp.sqrt(weight))
+        spike = size[..., None] * gap
+        carrier = weight - jax.lax.stop_gradient(weight)
+        high, low = accumulate(self._psi, 0.0, scatter + expand(carrier, 2) * linalg.outer(gap, gap))
+        psi = accumulate_product(high, low + self._pair(name)[1], spike[..., None], spike[..., None, :])
+        grown = self._plus(kappa=statistics._weight, df=statistics.count)._with_pairs(loc=loc, **{name: psi})
+        return grown._with(_summed=jax.lax.stop_gradient(self._summed + linalg.diagonal(scatter)))
+
+    def _log_evidence(self, statistics: VectorMoments) -> Array:
+        mixture = log_wishart_mixture(
+            self.df, self._pair(self._arguments()[-1]), statistics.count, *self._increment(statistics)
+        )
+        constants = (
+            log1p(divide(statistics._weight, self.kappa)) + statistics.count * LOG_2PI + statistics._log_variance
+        )
+        return require_resolved(mixture) - self.loc.shape[-1] / 2 * constants
+
+    def _predictive(self, relative_variance: Array | float, root: Array | None = None) -> MultivariateStudentT:
         df = self.df - self.loc.shape[-1] + 1
-        stretch = divide(relative_variance + divide(1.0, self.kappa), df)
-        return MultivariateStudentT._make(df, self.loc, expand(stretch, 2) * self._psi)
+        stretch = expand(divide(relative_variance + divide(1.0, self.kappa), df), 2)
+        root = jnp.sqrt(stretch) * (self._root() if root is None else root)
+        return MultivariateStudentT._make(df, self.loc, stretch * self._psi, _root=root)
 
     def _leave_one_out(self, rows: Rows) -> MultivariateStudentT:
         """Take each row out of the posterior, with a rank-one change to the factor of Ψ."""
 
         def fit(rows: Rows) -> tuple[Self, Array, Array]:
             posterior = self._update(self._summarise(rows))
-            root = sequential.at_rows(linalg.cholesky(posterior._psi), rows, 2)
-            return sequential.tree_at_rows(posterior, rows), root, sequential.at_rows(posterior._is_proper(), rows)
+            posterior = posterior._shielded(proper := posterior._is_proper())
+            root = sequential.at_rows(posterior._root(), rows, 2)
+            return sequential.tree_at_rows(posterior, rows), root, sequential.at_rows(proper, rows)
 
         def predict(family: Self, root: Array, proper: Array) -> MultivariateStudentT:
-            t = family._predictive(rows.noise_multiple)
-            stretch = jnp.sqrt(divide(t.scale_matrix[..., :1, :1], family._psi[..., :1, :1]))
-            return t._with(_root=stretch * root)._spoil(proper & (t.df > 0) & (family.kappa > 0))
+            proper &= (family.df > root.shape[-1] - 1) & (family.kappa > 0)
+            return family._shielded(proper)._predictive(rows.noise_multiple, root)._blanked(proper)
 
         whole, root, proper = fit(rows)
         weight, precision = (1.0 if w is None else w for w in (rows.weights, rows.precision))
         gap = (rows.data[0] - whole.loc) - whole._pair("loc")[1]
+        gap = jnp.where(proper[..., None], gap, 0)
         whitened, kept = linalg.solve_vector(root, gap), 1 - ratio(precision, whole.kappa)
         slack = kept - precision * (whitened**2).sum(-1)
-        lean = jnp.where(sequential.is_fragile(slack), 0, ratio(precision, kept))
+        lean = jnp.where(sequential.is_fragile(slack) | ~proper, 0, ratio(precision, kept))
         rest = whole._with(
             loc=whole.loc - ratio(lean, whole.kappa)[..., None] * gap,
             kappa=whole.kappa - lean * kept,
@@ -101,7 +125,10 @@ class _MeanAndMatrix(GaussianFamily):
             **{self._arguments()[-1]: whole._psi - expand(lean, 2) * linalg.outer(gap, gap)},
         )
         quick = predict(rest, linalg.downdate(root, whitened, lean), proper)
-        return sequential.refit_fragile(rows, quick, slack, gap.shape[-1] + 1, lambda rows: predict(*fit(rows)))
+        # An outlier can leave the whole posterior unresolved, and yet be predictable from the rest.
+        outlier = (precision * (((rows.data[0] - whole.loc) ** 2) / linalg.diagonal(whole._psi)).max(-1)) > kept / 2
+        slack = jnp.where(proper, slack, jnp.where(outlier, 0, 1).astype(slack.dtype))
+        return sequential.refit_fragile(rows, quick, slack, 2 * gap.shape[-1] + 1, lambda rows: predict(*fit(rows)))
 
     def _mean_given(self, root: Array, upper: bool) -> MultivariateNormal:
         """The distribution of μ, given a triangular root of Σ."""
@@ -126,7 +153,7 @@ class NormalInverseWishart(_MeanAndMatrix):
     _parameters = MeanAndCovariance
 
     def _marginals(self) -> tuple[Any, ...]:
-        return self._predictive(0.0), InverseWishart._make(self.df, self.scale)
+        return self._predictive(0.0), InverseWishart._make(self.df, self.scale, _root=self._root())
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:
         first, second = jax.random.split(key)
@@ -149,7 +176,7 @@ class NormalWishart(_MeanAndMatrix):
     _parameters = MeanAndPrecision
 
     def _marginals(self) -> tuple[Any, ...]:
-        inverse = linalg.inverse_root(linalg.cholesky(self.inverse_scale))
+        inverse = linalg.inverse_root(self._root())
         return self._predictive(0.0), Wishart._make(self.df, linalg.gram(inverse, inverse))
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -178,5 +205,10 @@ def require_df(df: Array, scale_name: str, scale: Array) -> Array:
     return require((df > least) | is_zero(scale), message, df)
 
 
-def is_proper_wishart(df: Array, scale: Array) -> Array:
-    return (df > scale.shape[-1] - 1) & linalg.is_definite(scale)
+def require_resolved(log_evidence: Array) -> Array:
+    message = (
+        "The scatter is singular to the precision of floats, and the prior's scale is too small to mend it: columns are "
+        "collinear, or a row is a huge outlier. Drop those, enlarge the prior's scale, or set `jax_enable_x64`."
+    )
+    require(~jnp.isnan(log_evidence), message)
+    return log_evidence

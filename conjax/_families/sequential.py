@@ -41,7 +41,9 @@ def leave_one_out(family: Any, rows: Rows) -> Any:
 
 
 def _predict(family: Any, rows: Rows, statistics: Any) -> Any:
-    return tree_at_rows(family, rows)._update(statistics)._predict(*family._row_arguments(rows))
+    posterior = tree_at_rows(family, rows)._update(statistics)
+    proper = posterior._is_proper()
+    return posterior._shielded(proper)._predictive(*family._row_arguments(rows))._blanked(proper)
 
 
 def row_order(rows: Rows, reverse: bool = False) -> tuple[Array, Array]:

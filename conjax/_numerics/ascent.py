@@ -80,8 +80,8 @@ def _dense_step(matrix: Array, gradient: Array) -> Array:
     return linalg.matvec(vectors, linalg.matvec(vectors.mT, gradient) / jnp.maximum(jnp.abs(values), floor))
 
 
-def _conjugate_step(product: Callable[[Array], Array], gradient: Array) -> Array:
-    """Conjugate gradients, stopped early where the curvature turns or the step is good enough."""
+def conjugate_gradients(product: Callable[[Array], Array], gradient: Array, tolerance: float, most: int) -> Array:
+    """Solve `product(step) = gradient` to a relative `tolerance`, stopping early where the curvature turns."""
     size = (gradient**2).sum()
 
     def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -91,7 +91,7 @@ def _conjugate_step(product: Callable[[Array], Array], gradient: Array) -> Array
         turned = curvature <= 1e-6 * (direction**2).sum()
         length = ratio(squares, jnp.maximum(jnp.abs(curvature), jnp.where(turned, 0.1, 0) * (direction**2).sum()))
         residual = residual - length * image
-        done = turned | ((residual**2).sum() <= 1e-3 * size)
+        done = turned | ((residual**2).sum() <= tolerance**2 * size)
         return (
             step + length * direction,
             residual,
@@ -101,7 +101,7 @@ def _conjugate_step(product: Callable[[Array], Array], gradient: Array) -> Array
         )
 
     start = jnp.zeros_like(gradient), gradient, gradient, 0, jnp.array(False)
-    return lax.while_loop(lambda state: ~state[4] & (state[3] < 100), iterate, start)[0]
+    return lax.while_loop(lambda state: ~state[4] & (state[3] < most), iterate, start)[0]
 
 
 def survey(local: Local, point: Array, terrain: Terrain, reach: Array) -> Survey:
@@ -121,7 +121,9 @@ def survey(local: Local, point: Array, terrain: Terrain, reach: Array) -> Survey
     scale = jnp.where(free, ratio(1.0, jnp.sqrt(size + damping)), 0)
     if callable(hessian):
         shift = damping + 2 * jnp.where(diagonal > size / 2, diagonal, 0)
-        step = _conjugate_step(lambda v: scale * (shift * scale * v - hessian(scale * v)), scale * gradient)
+        step = conjugate_gradients(
+            lambda v: scale * (shift * scale * v - hessian(scale * v)), scale * gradient, 0.03, 100
+        )
     else:
         matrix = scale[:, None] * (linalg.diagonal_matrix(jnp.where(diagonal > 0, -damping, damping)) - hessian) * scale
         step = _dense_step(matrix + linalg.diagonal_matrix((scale == 0).astype(scale.dtype)), scale * gradient)

@@ -52,6 +52,11 @@ def log1p(x: ArrayLike) -> Array:
     return jnp.log1p(x)
 
 
+def deviation(variance: Array) -> Array:
+    """√variance, with derivative 0 and not NaN at a point mass."""
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     """Horner's rule, from the constant term up. Unlike `jnp.polyval` it fuses with its neighbours."""
     total = jnp.full_like(x, coefficients[-1])
@@ -80,6 +85,21 @@ def accumulate(high: Array, low: ArrayLike, increment: ArrayLike) -> tuple[Array
     taken = total - high
     dropped = (high - (total - taken)) + (addend - taken)
     return total, lax.stop_gradient(jnp.where(jnp.isinf(total), 0, dropped))
+
+
+def split(x: Array) -> tuple[Array, Array]:
+    """Two halves of x, short enough that their products with other such halves are exact."""
+    info = jnp.finfo(x.dtype)
+    high = lax.reduce_precision(lax.stop_gradient(x), info.nexp, (info.nmant - 1) // 2)
+    return high, x - high
+
+
+def accumulate_product(high: Array, low: ArrayLike, a: Array, b: Array) -> tuple[Array, Array]:
+    """`accumulate` a · b, keeping the rounding error of the product too."""
+    (a_high, a_low), (b_high, b_low) = split(a), split(b)
+    high, first = accumulate(high, 0.0, a_high * b_high)
+    high, second = accumulate(high, 0.0, a_high * b_low + a_low * b_high)
+    return accumulate(high, first + second + low, a_low * b_low)
 
 
 def expand(x: ArrayLike, axes: int) -> Array:

@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from conjax._numerics.elementary import divide, is_double, log, log1p, log1pmx, log1pmx_series, polynomial
+from conjax._numerics.elementary import (
+    accumulate_product,
+    divide,
+    is_double,
+    log,
+    log1p,
+    log1pmx,
+    log1pmx_series,
+    polynomial,
+)
 from conjax._numerics.kernels import is_zero
 
 # B₂ₖ / (2k (2k − 1)), for the Bernoulli numbers B.
@@ -103,7 +112,8 @@ def log_poisson_ratio(count: Array, exposure: Array, rate: Array, pivot: Array) 
     change, expected = divide(rate - pivot, pivot), exposure * pivot
     curvature = log1pmx(change, divide(rate, pivot))
     logarithm = jnp.where(jnp.abs(change) <= 0.5, curvature + change, log(divide(rate, pivot)))
-    return (count - expected) * logarithm + expected * curvature
+    excess = accumulate_product(count, 0.0, -exposure, pivot)[0]  # tiny beside either term when the totals are large
+    return excess * logarithm + expected * curvature
 
 
 @jax.custom_jvp
@@ -127,8 +137,19 @@ def poisson_pivot(count: Array, exposure: Array) -> Array:
     return jax.lax.stop_gradient(jnp.maximum(count, 0.5) / jnp.where(exposure > 0, exposure, 1))
 
 
-def log_poisson(count: Array, mean: Array) -> Array:
-    """ln Poisson(count | mean), for any real count ≥ 0, in Loader's saddle-point form."""
+def poisson_deviance(count: Array, mean: Array) -> Array:
+    """ln Poisson(count | count) − ln Poisson(count | mean), for any real count ≥ 0."""
     k, m = jnp.where(count == 0, 1, count), jnp.where(count == 0, 1, mean)
-    saddle = k * log1pmx(divide(m - k, k), divide(m, k)) - stirling_error(k) - log(2 * jnp.pi * k) / 2
-    return jnp.where(count == 0, -mean, saddle)
+    at_zero = mean - count * log(jnp.where(mean > 0, mean, 1))  # the second term is there for its slope
+    return jnp.where(count == 0, at_zero, -k * log1pmx(divide(m - k, k), divide(m, k)))
+
+
+def log_poisson_peak(count: Array) -> Array:
+    """ln Poisson(count | count). At 0 it leaves out the infinite slope that it shares with the deviance."""
+    k = jnp.where(count == 0, 1, count)
+    return jnp.where(count == 0, jnp.euler_gamma * count, -stirling_error(k) - log(2 * jnp.pi * k) / 2)
+
+
+def log_poisson(count: Array, mean: Array) -> Array:
+    """ln Poisson(count | mean), in Loader's saddle-point form."""
+    return log_poisson_peak(count) - poisson_deviance(count, mean)

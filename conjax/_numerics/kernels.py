@@ -145,12 +145,17 @@ def is_zero(tangent: Any) -> bool:
 
 @jax.custom_batching.custom_vmap
 def _anywhere(flags: Array) -> Array:
-    return flags.any()
+    mesh = jax.typeof(flags).sharding.mesh
+    sharded = flags.size > 1 and mesh.size > 1 and not mesh.manual_axes
+    return jnp.array(True) if sharded else flags.any()
 
 
 _anywhere.def_vmap(lambda size, mapped, flags: (_anywhere(flags), False))
 
 
 def anywhere(flags: Array) -> Array:
-    """`flags.any()`, over the axes of `jax.vmap` too, so that a `lax.cond` on it stays a real branch."""
+    """`flags.any()`, over the axes of `jax.vmap` too, so that a `lax.cond` on it stays a real branch.
+
+    True must choose a method that is always right. Sharded flags get it unasked, as agreeing would take communication.
+    """
     return _anywhere(lax.stop_gradient(flags))

@@ -44,6 +44,7 @@ class Design(NamedTuple):
     centre: Any = None  # (p,)
     target_centre: Any = None  # (k,)
     included: Any = None  # (p,) booleans
+    judges_rank: Any = None  # set when a doubtful pivot should stay dead. Statistics keep it, to lose nothing
     runs: Any = None  # if the rows come in blocks, the group of each; the centres then have a value per group
 
     @property
@@ -104,7 +105,7 @@ def absorb(factor: Factor, design: Design, gram: Array | None = None) -> tuple[F
 
 
 def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor, Array]:
-    if design.runs is None and design.features.shape[-2] <= 2:
+    if not factor.root.size or (design.runs is None and design.features.shape[-2] <= 2):
         return reflect(factor, design)
     finish, accurate = _by_gram(factor, design, gram)
     careful = jax.jit(lambda: reflect(factor, design))
@@ -112,7 +113,7 @@ def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor,
     return lax.cond(anywhere(~accurate), careful, lambda: like(finish(), types))
 
 
-_absorb_batches = batch_kernel(Factor(2, 2, 2, 2), Design(2, 2, 1, 1, 1, 1, 1, None), 2, blocked=True)(_absorb)
+_absorb_batches = batch_kernel(Factor(2, 2, 2, 2), Design(2, 2, 1, 1, 1, 1, 1, 0, None), 2, blocked=True)(_absorb)
 
 
 def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callable[[], tuple[Factor, Array]], Array]:
@@ -157,7 +158,11 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
             squares = ee + linalg.gram(e, e) - linalg.gram(step, step)
             return linalg.gram(lower, w) + step, _above_rounding(squares, linalg.diagonal(yy))
 
-        close = linalg.diagonal(total) > limit * linalg.diagonal(residual)
+        # The evidence multiplies the residual's relative error by the number of rows.
+        rows = design.features.shape[-2] * (
+            1 if design.runs is None else 1 + len(design.runs.owner) // design.runs.number
+        )
+        close = linalg.diagonal(total) > max(limit * min(2048 / max(rows, 1), 1), 2) * linalg.diagonal(residual)
         projection, residual = lax.cond(anywhere(close), refine, lambda: (projection, residual))
         root = lower.mT - linalg.diagonal_matrix(unseen)
         # No rows change nothing, not even by rounding.
@@ -199,6 +204,8 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
     weights = jnp.broadcast_to(weights, (*weights.shape[:-1], x.shape[-1]))
     dot = lambda columns, weighted: over.total((columns * weighted[..., None, :]).sum(-1), 1)
     index = jnp.arange(x.shape[-2])
+    if not len(index):
+        return factor, design.products((y, y))[0]
 
     # What is left of a column below this is rounding error, of the arithmetic or of data far from its centre.
     noise = (16 * epsilon(x)) ** 2 * (dot(x * x, jnp.abs(weights)) + (factor.root**2).sum(-2))
@@ -207,17 +214,17 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
             [jnp.zeros_like(design.centre, shape=(*design.centre.shape[:-1], 1)), design.centre], -1
         )
         noise += (epsilon(x) / 2 * centre) ** 2 * dot(x[..., :1, :] ** 2, jnp.abs(weights))
-    unused_rows = over.total((weights != 0).sum(-1), 0)
+    own_noise, unused_rows = noise, over.total((weights != 0).sum(-1), 0)
 
     def eliminate(j: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        factor, x, y, unused_rows = state
+        factor, x, y, unused_rows, noise = state
         row = lambda matrix: lax.dynamic_index_in_dim(matrix, j, matrix.ndim - 2, keepdims=False)
         entry = lambda vector: lax.dynamic_index_in_dim(vector, j, vector.ndim - 1)
         column = row(x)
         xv, yv = dot(x, weights * column), dot(y, weights * column)
         old, squares = entry(row(factor.root)), entry(xv)
         skip = (old == 0) & ((jnp.abs(squares) <= entry(noise)) | (unused_rows[..., None] <= 0))
-        emptied = (squares < 0) & (old**2 + squares <= 16 * epsilon(x) * old**2)
+        emptied = (squares < 0) & (jnp.abs(old**2 + squares) <= entry(noise) / (16 * epsilon(x)))
         new = jnp.where(skip | emptied, 0, jnp.sqrt(old**2 + squares))
         per_sum = ratio(1.0, old + new)
 
@@ -235,8 +242,17 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
 
         root, root_low, x = move(factor.root, factor.root_low, xv, x, index >= j)
         projection, projection_low, y = move(factor.projection, factor.projection_low, yv, y, True)
-        return Factor(root, projection, root_low, projection_low), x, y, unused_rows - ((old == 0) & ~skip)[..., 0]
+        if design.judges_rank is not None:  # later columns inherit this one's rounding error
+            noise += ratio(jnp.sqrt(entry(own_noise)) * row(root), 4 * new) ** 2
+        return (
+            Factor(root, projection, root_low, projection_low),
+            x,
+            y,
+            unused_rows - ((old == 0) & ~skip)[..., 0],
+            noise,
+        )
 
-    factor, _, left, _ = loop(len(index), eliminate, (factor, x, y, unused_rows)) if len(index) else (factor, x, y, 0)
+    state = factor, x, y, unused_rows, noise
+    factor, _, left, *_ = loop(len(index), eliminate, state)
     (residual,) = design.products((left, left))
     return factor, _above_rounding(residual, dot(y * y, weights))

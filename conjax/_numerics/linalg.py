@@ -102,7 +102,11 @@ def lower_half(matrix: Array) -> Array:
 @cholesky.defjvp
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     root = cholesky(*primals)
-    return root, matmul(root, lower_half(whiten(root, symmetrize(*tangents))))
+    return root, cholesky_tangent(root, *tangents)
+
+
+def cholesky_tangent(root: Array, change: Array) -> Array:
+    return matmul(root, lower_half(whiten(root, symmetrize(change))))
 
 
 def _substitute(root: Array, right: Array, transpose: bool) -> Array:
@@ -110,7 +114,9 @@ def _substitute(root: Array, right: Array, transpose: bool) -> Array:
     right = jnp.broadcast_to(right, batch + right.shape[-2:])
     root = root.reshape((1,) * (right.ndim - root.ndim) + root.shape)
     # Batch axes along which the factor is shared become further right-hand sides.
-    if shared := tuple(i for i, length in enumerate(batch) if root.shape[i] == 1):
+    # LAPACK would gather a sharded batch, so one small factor for all is left to broadcast instead.
+    shared = tuple(i for i, length in enumerate(batch) if root.shape[i] == 1)
+    if shared and (on_one_cpu() or size > _SMALL or len(shared) < len(batch)):
         behind = tuple(range(-len(shared), 0))
         folded = jnp.moveaxis(right, shared, behind)
         lead = folded.shape[: right.ndim - len(shared) - 1]

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
-from conjax._numerics.sums import Alone, Packing, Runs, centre_weights
+from conjax._numerics.sums import Alone, Packing, Runs, centre_values, centre_weights
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -41,7 +41,7 @@ def centre_of(x: Array, weights: Array | None, over: Runs | Alone) -> Array:
     if weights is None:
         return x.sum(-2) / max(x.shape[-2], 1)
     faint = centre_weights(weights)[..., None]
-    return ratio(over.total((faint * x).sum(-2), 1), over.total(faint.sum(-2), 1))
+    return ratio(over.total((faint * centre_values(x, weights[..., None])).sum(-2), 1), over.total(faint.sum(-2), 1))
 
 
 def _sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
@@ -70,7 +70,7 @@ def centred_products(x: Array, weights: Array | None, ids: Array | None, number:
     if ids is None:
         centre, first, second = _tuned(x, weights)
         return centre, jnp.array(x.shape[-2], x.dtype) if weights is None else weights.sum(-1), first, second
-    packing = Packing.of(ids, number)
+    packing = Packing.of(ids, number, x.shape[-1])
     x, weights = packing.pack(x, 1), packing.pack(jnp.ones(len(ids), x.dtype) if weights is None else weights, 0)
     over = packing.runs
     centre = centre_of(x, weights, over)

@@ -37,6 +37,12 @@ def centre_weights(weights: Array) -> Array:
     return lax.stop_gradient(weights) + _FAINT
 
 
+def centre_values(x: Array, weights: Array) -> Array:
+    """The values to go with `centre_weights`, in which a huge fill value of weight 0 has no pull."""
+    x = lax.stop_gradient(x)
+    return jnp.where(weights == 0, jnp.clip(x, -1e12, 1e12), x)
+
+
 class Whole(NamedTuple):
     """All n rows, along the last axis, belong together."""
 
@@ -56,7 +62,7 @@ class Whole(NamedTuple):
         x = lax.stop_gradient(x)
         if weights is None:
             return x.sum(-1) / max(self.n, 1)
-        return ratio(*self.total(lambda x, w: (w * x, w), (x, centre_weights(weights))))
+        return ratio(*self.total(lambda x, w: (w * x, w), (centre_values(x, weights), centre_weights(weights))))
 
 
 class Grouped(NamedTuple):
@@ -93,7 +99,9 @@ class Grouped(NamedTuple):
             if weights is None:
                 return centre + ratio(*self.total(lambda x, c: (x - c,), (x,), (centre,)), sizes)
             return centre + ratio(
-                *self.total(lambda x, w, c: (w * (x - c), w), (x, centre_weights(weights)), (centre,))
+                *self.total(
+                    lambda x, w, c: (w * (x - c), w), (centre_values(x, weights), centre_weights(weights)), (centre,)
+                )
             )
 
         # A long sum of values far from 0 is biased, so a large group gets a second pass.
@@ -163,7 +171,7 @@ class Runs:
 
     @classmethod
     def of(cls, owner: Array, number: int) -> "Runs":
-        length = max(_RUN, math.isqrt(len(owner)))
+        length = max(16, math.isqrt(len(owner)))
         run = jnp.cumsum((jnp.arange(len(owner)) % length == 0) | (owner != jnp.roll(owner, 1))) - 1
         runs = min(len(owner), number + len(owner) // length + 2)
         return cls(owner, run, jnp.full(runs, number, owner.dtype).at[run].set(owner), number)
@@ -201,7 +209,8 @@ def sort_by_group(ids: Array, number: int) -> tuple[Array, Array]:
 class Packing(NamedTuple):
     """Grouped rows laid out in equal blocks, each within one group, so that matrix products do the work.
 
-    With blocks half the size of an average group, padding adds at most half, and there are at most 3 blocks a group.
+    Blocks are at most half an average group, so padding adds at most half. They are short, to keep their sums exact,
+    but the products of their columns never take more room than the rows and three matrices a group.
     """
 
     runs: Runs
@@ -209,9 +218,9 @@ class Packing(NamedTuple):
     place: Array  # the inverse
 
     @classmethod
-    def of(cls, ids: Array, number: int) -> "Packing":
+    def of(cls, ids: Array, number: int, columns: int) -> "Packing":
         n = len(ids)
-        size = min(max(n // (2 * max(number, 1)), 1), 4096)
+        size = min(max(n // (2 * max(number, 1)), 1), max(columns, 64))
         blocks = n // size + (min(number, n) if size > 1 else 0)
         needed = -(-jnp.bincount(ids, length=number) // size)
         ends = jnp.cumsum(needed)

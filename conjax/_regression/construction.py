@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.checks import checked, require, spoil_events
 from conjax._core.domains import DEFINITE, REAL
-from conjax._core.inputs import Input, as_array, promote
+from conjax._core.inputs import Input, as_array, as_field, promote, weaken
 from conjax._core.tree import broadcast_batches, constants_folded
 from conjax._numerics import linalg
 
@@ -25,15 +26,17 @@ def blank(cls: Any, root: Array, projection: Array, fit_intercept: bool, **field
 def build(cls: Any, loc: Input, name: str, matrix: Input, fit_intercept: bool, **noise: Input) -> Any:
     if not isinstance(fit_intercept, bool):
         raise TypeError(f"`fit_intercept` must be True or False, but is {fit_intercept!r}.")
-    arrays = {key: as_array(key, value) for key, value in ({"loc": loc, name: matrix} | noise).items()}
+    arrays = {key: as_field(key, value) for key, value in ({"loc": loc, name: matrix} | noise).items()}
     with constants_folded(arrays):
         return _build(arrays, cls, name, fit_intercept)
 
 
 def _build_checked(arrays: dict[str, Array], cls: Any, name: str, fit_intercept: bool) -> Any:
     arrays = promote(arrays)
+    weak = all(array.weak_type for array in arrays.values())
     root, projection = _factor(cls, arrays.pop("loc"), name, arrays.pop(name))
-    return blank(cls, root, projection, fit_intercept, **arrays)._checked()
+    family = blank(cls, root, projection, fit_intercept, **arrays)._checked()
+    return jax.tree.map(weaken, family) if weak else family
 
 
 _build = checked(_build_checked, static=3)
@@ -80,10 +83,14 @@ def _replace_checked(arrays: dict[str, Array], cls: Any) -> Any:
     if loc is not None or given:
         loc = family._loc() if loc is None else loc
         root = family._block()[0]
+        if loc.shape[-1 - cls._has_outputs :][:1] != root.shape[-1:]:
+            raise ValueError(f"`loc` must have {root.shape[-1]} coefficients, but has shape {loc.shape}.")
+        if len(given) > 1 or family._included is not None:
+            raise ValueError(
+                "Replace the covariance or the precision, not both; and neither, nor `loc`, after `include=`."
+            )
         if given:
             root, projection = _factor(cls, loc, *given.popitem())
-        elif loc.shape[-1 - cls._has_outputs :][:1] != root.shape[-1:]:
-            raise ValueError(f"`loc` must have {root.shape[-1]} coefficients, but has shape {loc.shape}.")
         else:
             projection = linalg.matmul(root, loc if cls._has_outputs else loc[..., None])
         if family.fit_intercept:

@@ -191,16 +191,18 @@ class Regression(RegressionModel, Family):
         root, projection = (jnp.where(frozen, lax.stop_gradient(a), a) for a in (jnp.triu(self.root), self.projection))
         factor = Factor(root, projection, self._pair("root")[1], self._pair("projection")[1])
         centre, prior_rows, moved = None, Design(revived(root), projection), {}
+        included = None if self._included is None else self._included > 0
         if self.fit_intercept:
             centred = Centred(factor, self._centre, self._target_centre)
             centre = centred.mean().blend(data.mean())
+            if included is not None:  # an excluded column is 0, and so is its mean
+                centre = centre._replace(features=jnp.where(included, centre.features, 0))
             prior_rows = centred._replace(factor=Factor.of(*prior_rows[:2])).rows(centre)
             factor, moved = centred.moved(centre), {"_centre": centre.features, "_target_centre": centre.targets}
-        included = None if self._included is None else self._included > 0
         weight = self._noise_weight()
         designs = [design._replace(included=included) for design in data.rows(centre, weight)]
 
-        factor, squares = absorb(factor, designs[0])
+        factor, squares = absorb(factor, designs[0]._replace(judges_rank=jnp.array(True)))
         new_root, projection, squares = differentiable(factor.root, factor.projection, squares, prior_rows, *designs)
         squares += data.residual * (1.0 if weight is None else expand(weight, 2))
         count = data.count - (self._exempt() & is_dead(root) & ~is_dead(new_root)).sum(-1).astype(root.dtype)
@@ -300,6 +302,9 @@ class Regression(RegressionModel, Family):
             parameters.coefficients if self._has_outputs else parameters.coefficients[..., None],
             jnp.triu(self.root),
         )
+        if w.shape[-2:] != (wanted := self._block()[1].shape[-2:]):
+            wanted, given = wanted[: 1 + self._has_outputs], parameters.coefficients.shape
+            raise ValueError(f"`parameters.coefficients` must end in the shape {wanted}, but has shape {given}.")
         outside = False if self._included is None else ((self._included[..., None] <= 0) & (w != 0)).any((-2, -1))
         misfit = linalg.matmul(root[..., int(self.fit_intercept) :], w) - self.projection
         if self.fit_intercept:

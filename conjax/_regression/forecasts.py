@@ -19,7 +19,7 @@ from conjax._numerics.sums import Packing
 from conjax._statistics.rows import Rows
 
 IMPROPER = (
-    "This regression is improper: it has seen too few rows, `X` is rank deficient, or `y` is fitted exactly. Update it "
+    "This regression is improper{@}: it has seen too few rows, `X` is rank deficient, or `y` is fitted exactly. Update it "
     "with more rows, drop redundant columns, or start from a proper prior."
 )
 
@@ -59,7 +59,7 @@ def moments(family: Any, rows: Rows) -> tuple[Array, Array]:
     if rows.groups is None:
         mean, whitened = family._whiten(x)
         return mean, (whitened**2).sum(-2)
-    packing = Packing.of(rows.groups, rows.num_groups)
+    packing = Packing.of(rows.groups, rows.num_groups, x.shape[-1])
     mean, whitened = family._map(packing.runs.spread)._whiten(packing.pack(x, 1))
     return packing.unpack(mean, 1), packing.unpack((whitened**2).sum(-2), 0)
 
@@ -71,11 +71,11 @@ def noise_at_rows(family: Any, rows: Rows) -> Any:
 
 def predict(family: Any, rows: Rows, relative_variance: Array | None) -> tuple[Any, Array]:
     """The distribution of each row, and whether it is proper."""
+    proper = at_rows(family._is_proper(), rows)
     (mean, variance), noise = moments(family, rows), noise_at_rows(family, rows)
     if relative_variance is not None:
         variance += noise_in_units(noise, relative_variance)
-    proper = at_rows(family._is_proper(), rows)
-    return noise._scalar(mean, variance)._spoil(proper), proper
+    return noise._scalar(mean, variance)._blanked(proper), proper
 
 
 @checked
@@ -93,8 +93,7 @@ def _per_row(family: Any, x: Array, variance: Array | None, groups: Array | None
         in_range = require((groups >= 0) & (groups < number), message, groups)
         groups = jnp.clip(groups, 0, number - 1)
     distribution, proper = predict(family, Rows((x,), groups=groups, num_groups=number), variance)
-    require(proper, IMPROPER)
-    return distribution._spoil(in_range)
+    return distribution._spoil(in_range & require(proper, IMPROPER))
 
 
 @checked

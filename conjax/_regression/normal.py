@@ -9,7 +9,7 @@ from conjax._core.tree import field
 from conjax._distributions.multivariate import MultivariateNormal
 from conjax._distributions.normal import Normal
 from conjax._families.parameters import Coefficients
-from conjax._numerics.elementary import divide, log
+from conjax._numerics.elementary import deviation, divide, log
 from conjax._regression.construction import build
 from conjax._regression.core import Regression
 
@@ -59,7 +59,7 @@ class NormalRegression(Regression):
         return -(rows * log(self.noise_variance) + squares[..., 0, 0]) / 2
 
     def _scalar(self, mean: Array, variance: Array) -> Normal:
-        return Normal._make(mean[..., 0], jnp.sqrt(variance))
+        return Normal._make(mean[..., 0], deviation(variance))
 
     def _vector(self, mean: Array, root: Array, upper: bool) -> MultivariateNormal:
         return MultivariateNormal._from_root(root, upper, loc=mean[..., 0])

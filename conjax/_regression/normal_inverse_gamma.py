@@ -13,7 +13,7 @@ from conjax._distributions.multivariate import MultivariateStudentT
 from conjax._distributions.normal import StudentT
 from conjax._families.gamma_precision import require_shape
 from conjax._families.parameters import CoefficientsAndVariance
-from conjax._numerics.elementary import divide, expand, log, ratio
+from conjax._numerics.elementary import deviation, divide, expand, log, ratio
 from conjax._numerics.gamma import log_gamma_mixture
 from conjax._regression.construction import build
 from conjax._regression.core import RatioRegression
@@ -80,7 +80,7 @@ class NormalInverseGammaRegression(RatioRegression):
         return ratio(residuals[..., 0] ** 2, 2 * self.beta)
 
     def _scalar(self, mean: Array, variance: Array) -> StudentT:
-        return StudentT._make(2 * self.alpha, mean[..., 0], jnp.sqrt(variance * self._typical_noise()))
+        return StudentT._make(2 * self.alpha, mean[..., 0], deviation(variance * self._typical_noise()))
 
     def _vector(self, mean: Array, root: Array, upper: bool) -> MultivariateStudentT:
         root *= expand(jnp.sqrt(self._typical_noise()), 2)

@@ -10,7 +10,7 @@ from conjax._core.inputs import Input
 from conjax._core.tree import field
 from conjax._distributions.multivariate import MatrixStudentT, MultivariateStudentT
 from conjax._distributions.wishart import InverseWishart
-from conjax._families.normal_wishart import is_proper_wishart, require_df
+from conjax._families.normal_wishart import require_df, require_resolved
 from conjax._families.parameters import CoefficientsAndCovariance
 from conjax._numerics import linalg
 from conjax._numerics.elementary import divide, expand
@@ -61,10 +61,10 @@ class NormalInverseWishartRegression(RatioRegression):
         return self._plus(df=count, scale=linalg.symmetrize(squares))
 
     def _noise_is_proper(self) -> Array:
-        return is_proper_wishart(self.df, self.scale)
+        return (self.df > self.scale.shape[-1] - 1) & linalg.is_definite(self.scale)
 
     def _noise_evidence(self, rows: Array, count: Array, squares: Array) -> Array:
-        return log_wishart_mixture(self.df, self.scale, count, squares)
+        return require_resolved(log_wishart_mixture(self.df, self._pair("scale"), count, squares))
 
     def _noise_leverage(self, residuals: Array) -> Array:
         return (linalg.solve_vector(linalg.cholesky(self.scale), residuals) ** 2).sum(-1)

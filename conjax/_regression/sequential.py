@@ -31,6 +31,7 @@ def _targets(rows: Rows) -> Array:
 def leave_one_out(prior: Any, rows: Rows) -> Any:
     """With leverage h, leaving a row out divides its residual, and the variance of its fit, by 1 − h."""
     (query, known), posterior = _to_predict(rows), prior._update(Observations.of(rows))
+    posterior = posterior._shielded(proper := posterior._is_proper())
     (mean, variance), noise = moments(posterior, query), noise_at_rows(posterior, rows)
     weight, precision = (jnp.ones_like(variance) if w is None else w for w in (rows.weights, rows.precision))
     precision /= noise_in_units(noise, jnp.ones_like(precision))
@@ -41,19 +42,19 @@ def leave_one_out(prior: Any, rows: Rows) -> Any:
     rest = noise._learn_noise(-weight, -expand(lean, 2) * linalg.outer(residual, residual))
     spread = variance * (1 + lean * variance) + noise_in_units(noise, rows.noise_multiple)
     quick = rest._scalar(mean - (lean * variance)[..., None] * residual, spread)
-    quick = quick._spoil(at_rows(posterior._is_proper(), rows) & rest._noise_is_proper())
+    quick = quick._blanked(at_rows(proper, rows) & rest._noise_is_proper())
     refit = lambda rows: predict(prior._update(Observations.of(rows)), query, query.noise_multiple)[0]
-    return refit_fragile(rows, quick, slack, sum(prior.projection.shape[-2:]), refit)._spoil(known)
+    return refit_fragile(rows, quick, slack, sum(prior.projection.shape[-2:]), refit)._blanked(known)
 
 
 def one_step_ahead(prior: Any, rows: Rows, discount: Array | None) -> Any:
     query, known = _to_predict(rows)
     if rows.n == 0:
-        return predict(prior, query, rows.noise_multiple)[0]
+        return predict(prior._update(Observations.of(rows)), query, rows.noise_multiple)[0]
     if discount is None and rows.groups is None and rows.weights is None and rows.n >= 4 * _BLOCK:
         return _by_blocks(prior, rows)
     variance = jnp.broadcast_to(rows.noise_multiple, (*rows.noise_multiple.shape[:-1], rows.n))
-    return _by_rows(prior, rows, query.data[0], variance, discount)[1]._spoil(known)
+    return _by_rows(prior, rows, query.data[0], variance, discount)[1]._blanked(known)
 
 
 def _by_rows(prior: Any, rows: Rows, features: Array, variance: Array, discount: Array | None) -> tuple[Any, Any]:
@@ -131,7 +132,7 @@ def _by_blocks(prior: Any, rows: Rows) -> Any:
             prediction = learned._scalar(
                 mean + linalg.matmul(jnp.tril(root, -1), surprises), linalg.diagonal(root) ** 2
             )
-            return family._update(Observations.of(block)), prediction._spoil(learned._noise_is_proper())._full()
+            return family._update(Observations.of(block)), prediction._blanked(learned._noise_is_proper())._full()
 
         apart = jax.jit(lambda: _by_rows(family, block, block.data[0], multiple, None))
         unsafe = ~accurate | (linalg.diagonal(family.root) == 0).any(-1)

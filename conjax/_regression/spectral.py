@@ -63,7 +63,9 @@ class Spectrum(NamedTuple):
     def log_evidence(self, penalty: Array, noise: Any) -> Array:
         gain = divide(self.strengths, penalty[..., None])
         squares = self.residual + divide(self.signals, 1 + gain).sum(-1)
-        return self.problem.log_evidence(noise, squares, log1p(gain).sum(-1) / 2)
+        # Below this a fit is exact to rounding, and a search for an unbounded evidence must stop short of it.
+        exact = squares < (32 * epsilon(gain)) ** 2 * self.signals.sum(-1)
+        return jnp.where(exact, jnp.nan, self.problem.log_evidence(noise, squares, log1p(gain).sum(-1) / 2))
 
 
 def decompose(problem: Problem, unit: bool = False) -> Spectrum:

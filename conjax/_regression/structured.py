@@ -16,7 +16,7 @@ from conjax._core.tree import Spec, field
 from conjax._distributions.gamma import InverseGamma
 from conjax._numerics import linalg
 from conjax._numerics.elementary import divide, expand
-from conjax._numerics.least_squares import is_dead, revived
+from conjax._numerics.least_squares import is_dead
 from conjax._regression import relevance, spectral, starts
 from conjax._regression.construction import blank
 from conjax._regression.core import Regression, RegressionModel
@@ -125,7 +125,7 @@ class Ridge(Structured):
     Columns are not standardised, so give them comparable scales, or use `ARD` or `GPrior`.
     """
 
-    penalty: Array = field(POSITIVE, default=1.0)
+    penalty: Array = field(POSITIVE, default=1.0, hint=" For no penalty, pass `flat=True`.")
     noise_variance: Any = field(POSITIVE, default=None, known=True)
     fit_intercept: bool = dataclasses.field(default=True)
     include: Any = field(BOOLEAN, "p", default=None, known=True)
@@ -156,7 +156,7 @@ class ARD(Structured):
         flat: a bool, or one for each column. These columns are unpenalised, like the intercept.
     """
 
-    penalty: Array = field(POSITIVE, "p")
+    penalty: Array = field(POSITIVE, "p", hint=" For no penalty use `flat=`, and to drop a column `include=`.")
     noise_variance: Any = field(POSITIVE, default=None, known=True)
     fit_intercept: bool = dataclasses.field(default=True)
     include: Any = field(BOOLEAN, "p", default=None, known=True)
@@ -199,14 +199,14 @@ class GPrior(Structured):
 
     def _root(self, data: Observations) -> Array:
         root = self._unit_root(data)
-        empty = data.count == 0  # an empty group has no g-prior, so it keeps a stand-in
+        empty = data.count == 0  # an empty group has no g-prior, and stays improper
         ok = require(
             empty | ~is_dead(root).any(-1),
             "A g-prior needs `X` of full rank, but it is rank deficient: its columns, with the intercept, are "
             "collinear or outnumber the rows. Drop redundant columns, with `include=` for one, or use `Ridge`.",
         )
         g = jnp.where(empty, 1, data.count) if self.g is None else self.g
-        return spoil_events(divide(revived(root), expand(jnp.sqrt(g), 2)), ok, 2)
+        return spoil_events(divide(root, expand(jnp.sqrt(g), 2)), ok, 2)
 
     def _evidence_function(self, statistics: Observations, names: tuple[str, ...]) -> Callable[[Any], Array]:
         if self.g is None:

@@ -28,8 +28,8 @@ class Statistics(Tree):
         """Undo `merge(other)`. It is an invalid value if rounding has swallowed what would be left."""
         left, ok = self._remove(self._matching(other))
         message = (
-            "`remove` lost its precision: `other` was never merged in, or it dwarfs what is left. Merge the parts "
-            "that you want to keep instead, or set `jax_enable_x64`."
+            "`remove` lost its precision{@}: `other` was never merged in, or what is left has next to no spread beside "
+            "what has been removed. Merge the parts that you want to keep instead, or set `jax_enable_x64`."
         )
         return left._spoil(require(ok, message))._filled()
 
@@ -39,10 +39,10 @@ class Statistics(Tree):
         ok = require(NON_NEGATIVE.contains(factor), "`factor` must be non-negative and finite, but holds {}.", factor)
         return self._discount(factor)._spoil(ok)._filled()
 
-    def pool(self, axis: int | tuple[int, ...] = 0) -> Self:
-        """Merge the members along batch axes."""
+    def pool(self, axis: int | tuple[int, ...] | None = 0) -> Self:
+        """Merge the members along batch axes, or along all of them for `None`."""
         rank = len(self.batch_shape)
-        axes = axis if isinstance(axis, tuple) else (axis,)
+        axes = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
         if not all(-rank <= a < rank for a in axes):
             raise ValueError(f"`axis` is {axis}, but the batch has shape {self.batch_shape}.")
         for a in sorted({a % rank for a in axes}, reverse=True):
@@ -67,6 +67,12 @@ class Statistics(Tree):
     def _filled(self) -> Self:
         """The form that users see, whose shapes stay the same from one step of a loop to the next."""
         return self.broadcast_to(self.batch_shape)
+
+    def _is_valid(self) -> Array:
+        """Whether the count is, which catches statistics that `jax.tree.map` or an optimiser has changed."""
+        name = "count" if "count" in self._specs else "exposure"
+        size = vars(self)[name]
+        return require(size >= 0, f"`{name}` of the statistics must be non-negative, but holds {{}}.", size)
 
     def _compressed(self) -> Self:
         return self
@@ -110,3 +116,14 @@ def survives(left: Array, before: Array) -> Array:
 def vanishes(left: Array, before: Array) -> Array:
     """Whether a difference of counts is rounding error about 0."""
     return jnp.abs(left) <= jnp.minimum(8 * epsilon(before) * before, 0.25)
+
+
+def is_tied(left: Array, peak: Array, count: Array, mean: Array) -> Array:
+    """Whether a difference of sums of squares is 0 because the rows left are equal, and not because it was lost.
+
+    Rounding cannot tell the two apart. So it must be within rounding of 0, and that rounding must be small beside the
+    rows' own size, taken as at least 1 for data such as counts and dummies.
+    """
+    error = jnp.maximum(jnp.abs(left), epsilon(peak) * peak)
+    size = jnp.maximum(jnp.abs(mean), jnp.where(peak >= 0.25, 1, 0))
+    return (jnp.abs(left) <= 64 * epsilon(peak) * peak) & ((error <= 1e-5 * count * size**2) | (peak == 0))

@@ -8,12 +8,12 @@ from jax import Array, lax
 from conjax._core.checks import checked, require, spoil
 from conjax._core.domains import NON_NEGATIVE, REAL, SCATTER
 from conjax._core.inputs import Input, as_array, as_data, promote
-from conjax._core.tree import field, private
+from conjax._core.tree import broadcast_batches, field, private
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
 from conjax._numerics.products import centred_products
 from conjax._numerics.sums import centre_weights
-from conjax._statistics.base import Statistics, survives, vanishes
+from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
 Pair = tuple[Array, Array]
@@ -31,6 +31,11 @@ class _Centred(Statistics):
     _log_variance: Array = private(running=True)  # Σ w ln r
     # Σ (w / r)(x − mean), always 0 in value. Rows of weight 0 have no mean to move, so it carries their derivative.
     _first: Array = private()
+    _peak: Array = private()  # the largest sum of squares that `remove` has subtracted from, whose rounding stays
+
+    def __post_init__(self) -> None:
+        vars(self)["mean"] = as_data("mean", self.mean, self._axes)
+        super().__post_init__()
 
     def _outer(self, a: Array, b: Array) -> Array:
         return linalg.symmetrize(linalg.outer(a, b)) if self._axes else a * b
@@ -43,7 +48,8 @@ class _Centred(Statistics):
 
     def _complete(self) -> Self:
         zero = jnp.zeros_like(self.count)
-        whole = self._with(_weight=self.count, _log_variance=zero, _first=jnp.zeros_like(self.mean))
+        zeros = jnp.zeros_like(self.mean)
+        whole = self._with(_weight=self.count, _log_variance=zero, _first=zeros, _peak=zeros)
         return super(_Centred, whole)._complete()._filled()
 
     def _consistent(self) -> Array:
@@ -57,10 +63,10 @@ class _Centred(Statistics):
         offset = ratio(first, expand(weight, cls._axes))
         scatter = second - self._outer(first, offset)
         constant = self._squares(scatter) < 16 * epsilon(second) * self._squares(second)
-        constant = constant[..., None] | constant[..., None, :] if cls._axes else constant
         return self._with(
             count=counts[0],
-            scatter=scatter - lax.stop_gradient(jnp.where(constant, scatter, 0)),  # equal rows give exactly 0
+            scatter=self._zeroed(scatter, constant),
+            _peak=jnp.zeros_like(centre, shape=centre.shape[centre.ndim - cls._axes :]),
             _weight=weight,
             _log_variance=counts[1],
             _first=jnp.where(expand(weight == 0, cls._axes), first, 0),
@@ -101,23 +107,37 @@ class _Centred(Statistics):
         return (
             merged._plus(scatter=scatter - self._outer(own, 2 * moment + self._first))
             ._with_pairs(mean=(high + own, low))
-            ._with(_first=jnp.where(expand(empty, self._axes), self._first + moment, 0))
+            ._with(_first=jnp.where(expand(empty, self._axes), self._first + moment, 0), _peak=self._peak + other._peak)
         )
 
     def _remove(self, other: Self) -> tuple[Self, Array]:
         left = self._merge(other._discount(jnp.array(-1, self.count.dtype)))
-        left = left._plus(**{name: 0 for name in ("count", "_weight", "scatter")})
-        empty = vanishes(left.count, self.count)
-        intact = survives(self._squares(left.scatter), self._squares(self.scatter))
-        # One row has no scatter to lose, so judge its mean.
-        error = epsilon(left.mean) * jnp.abs(left.mean - self.mean)
-        single = (left.count <= 1) & ~self._all(intact)
-        single &= self._all(error <= 1e-3 * jnp.where(left.mean == 0, 1, jnp.abs(left.mean)))
-        single &= self._all(~survives(-self._squares(left.scatter), self._squares(self.scatter)) | intact)
-        enough = survives(left._weight, self._weight / 16) & (left.count > 0)
-        left = left._with(scatter=jnp.where(expand(single, 2 * self._axes), 0, left.scatter))
+        left = left._plus(count=0.0, _weight=0.0, scatter=0.0)
+        peak = lax.stop_gradient(jnp.maximum(self._peak, self._squares(self.scatter)))
+        squares, weight, rounding = (
+            self._squares(left.scatter),
+            expand(left._weight, self._axes),
+            64 * epsilon(peak) * peak,
+        )
+        # One row has no scatter to lose, so only its mean can be.
+        single = expand(left.count == 1, self._axes) & (jnp.abs(squares) <= rounding)
+        single &= epsilon(peak) * jnp.abs(left.mean - self.mean) <= 1e-3 * jnp.abs(left.mean)
+        tied = single | is_tied(squares, peak, weight, left.mean)
+        ok = self._all(tied | survives(squares, peak)) & survives(left._weight, self._weight / 16) & (left.count > 0)
+        if self._axes:
+            ok &= linalg.is_semidefinite(left.scatter + linalg.diagonal_matrix(2 * rounding))
+        left = left._with(scatter=self._zeroed(left.scatter, tied), _peak=peak)
+
+        empty, gap = vanishes(left.count, self.count), self._gap(other._pair("mean"))
+        mismatch = jnp.abs(self._squares(self.scatter - other.scatter)) + expand(self._weight, self._axes) * gap**2
+        same = mismatch <= 16 * rounding + expand(self._weight, self._axes) * (4 * epsilon(gap) * self.mean) ** 2
         left = left._map(lambda leaf, axes: jnp.where(expand(empty, axes), 0, leaf))
-        return left, empty | (enough & (single | self._all(intact)))
+        return left, jnp.where(empty, self._all(same), ok)
+
+    def _zeroed(self, scatter: Array, constant: Array) -> Array:
+        """The scatter with the rounding error of constant coordinates taken out, and its derivative kept."""
+        constant = constant[..., None] | constant[..., None, :] if self._axes else constant
+        return scatter - lax.stop_gradient(jnp.where(constant, scatter, 0))
 
     def _discount(self, factor: Array) -> Self:
         scaled = self._map(lambda leaf, axes: leaf * expand(factor, axes))
@@ -130,7 +150,9 @@ class _Centred(Statistics):
         first = weight * gap + self._first
         second = self.scatter + self._outer(first + self._first, gap)
         counts = self.count.sum(0), self._log_variance.sum(0)
-        return self._about(centre, self._weight.sum(0), first.sum(0), second.sum(0), counts)
+        return self._about(centre, self._weight.sum(0), first.sum(0), second.sum(0), counts)._with(
+            _peak=self._peak.sum(0)
+        )
 
     def _finite(self) -> Array:
         return self._all(jnp.isfinite(self._squares(self.scatter)))
@@ -167,6 +189,7 @@ class Moments(_Centred):
 @checked
 def _from_variance(*arrays: Array) -> Moments:
     count, mean, variance, ddof = promote(arrays)
+    broadcast_batches({"count": count.shape, "mean": mean.shape, "variance": variance.shape})
     variance = jnp.where(jnp.isnan(variance) & (count <= jnp.maximum(ddof, 1)), 0, variance)
     ok = require(NON_NEGATIVE.contains(variance), "`variance` must be non-negative and finite, but holds {}.", variance)
     return Moments(count, jnp.where(count == 0, 0, mean), spoil(jnp.maximum(count - ddof, 0) * variance, ok))
@@ -181,6 +204,7 @@ class VectorMoments(_Centred):
     mean: Array = field(REAL, "d", running=True)
     scatter: Array = field(SCATTER, "dd", running=True)
     _first: Array = private("d")
+    _peak: Array = private("d")
 
     @classmethod
     def _of(cls, rows: Rows) -> Self:

@@ -16,7 +16,7 @@ from conjax._numerics.least_squares import Design, Factor, absorb, reflect
 from conjax._numerics.least_squares_derivative import differentiable
 from conjax._numerics.products import centre_of
 from conjax._numerics.sums import Packing, centre_weights
-from conjax._statistics.base import Statistics, survives, vanishes
+from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
 
@@ -78,7 +78,7 @@ class Observations(NamedTuple):
         x, y = rows.data
         design = Design(x, y if rows.events[1] else y[..., None], rows.precision, jnp.ones(rows.n, x.dtype))
         if rows.groups is not None:
-            packing = Packing.of(rows.groups, rows.num_groups)
+            packing = Packing.of(rows.groups, rows.num_groups, x.shape[-1])
             weights = design.lead if design.weights is None else design.weights
             packed = (
                 packing.pack(a, axes)
@@ -153,6 +153,9 @@ class RegressionMoments(Statistics):
     # A singular root has no derivative. These rows, of the same problem under a slight ridge, carry it instead.
     _padded_root: Array = private("qq")
     _padded_projection: Array = private("qk")
+    # The largest sums of squares that `remove` has subtracted from, whose rounding error stays.
+    _peak: Array = private("p")
+    _target_peak: Array = private("k")
 
     def _complete(self) -> Self:
         return self._assemble(
@@ -189,6 +192,7 @@ class RegressionMoments(Statistics):
         return (
             object.__new__(cls)
             ._with(centre=exact.features, target_centre=exact.targets, residual=residual + change, **counts)
+            ._with(_peak=jnp.zeros_like(root[..., 0, 1:]), _target_peak=jnp.zeros_like(linalg.diagonal(residual)))
             ._with(_padded_root=padded_root, _padded_projection=padded_projection)
             ._with_pairs(root=(root, root_low), projection=(projection, projection_low))
         )
@@ -212,6 +216,7 @@ class RegressionMoments(Statistics):
         residual, low = accumulate(*self._pair("residual"), added + sign * other.residual)
         joined = self._assemble(Centred(factor, *centre[:2]), residual, [self._rows(centre)[1], rows[1]])
         totals = {name: accumulate(*self._pair(name), sign * vars(other)[name]) for name in ("count", "_log_variance")}
+        joined = joined._with(_peak=self._peak + other._peak, _target_peak=self._target_peak + other._target_peak)
         return joined._with_pairs(**totals, residual=(joined.residual, low))
 
     def _merge(self, other: Self) -> Self:
@@ -219,19 +224,31 @@ class RegressionMoments(Statistics):
 
     def _remove(self, other: Self) -> tuple[Self, Array]:
         left = self._join(other, -1.0, Centre(*self._exact()[1:], self.count))
-        empty = vanishes(left.count, self.count)
+        mean, dimensions = left._exact().mean(), (linalg.diagonal(left.root) != 0).sum(-1)
         spread = lambda moments: (moments.root[..., 1:, 1:] ** 2).sum(-2)
-        residual, before = linalg.diagonal(left.residual), linalg.diagonal(self.residual)
-        # With no more rows than columns the fit is exact, and with one row there is no spread either.
-        exact = left.count <= (linalg.diagonal(left.root) != 0).sum(-1)
-        ok = survives(spread(left), spread(self)).all(-1) | (left.count == 1)
-        ok &= jnp.where(exact[..., None], ~survives(-residual, before) | (before == 0), survives(residual, before)).all(
-            -1
+        peak = lax.stop_gradient(jnp.maximum(self._peak, spread(self)))
+        tied = is_tied(spread(left), peak, mean.weight[..., None], mean.features) | (left.count == 1)[..., None]
+        ok = (tied | survives(spread(left), peak)).all(-1)
+
+        # With no more rows than columns the fit is exact, and what is left of the residual is rounding error.
+        residual = linalg.diagonal(left.residual)
+        target_peak = lax.stop_gradient(jnp.maximum(self._target_peak, linalg.diagonal(self.residual)))
+        noise = ~survives(jnp.abs(residual), target_peak) | (residual == 0)
+        exact = noise & (left.count <= dimensions)[..., None] | is_tied(
+            residual, target_peak, mean.weight[..., None], mean.targets
         )
-        ok &= survives(left.root[..., 0, 0] ** 2, self.root[..., 0, 0] ** 2 / 16) & (left.count > 0)
-        noise = jnp.where(expand(exact & ~survives(residual, before).all(-1), 2), lax.stop_gradient(left.residual), 0)
-        left = left._with(residual=left.residual - noise)
-        return left._map(lambda leaf, axes: jnp.where(expand(empty, axes), 0, leaf)), ok | empty
+        ok &= (exact | survives(residual, target_peak)).all(-1)
+        ok &= survives(mean.weight, self.root[..., 0, 0] ** 2 / 16) & (left.count > 0)
+        dropped = jnp.where(exact[..., None] | exact[..., None, :], lax.stop_gradient(left.residual), 0)
+        left = left._with(residual=left.residual - dropped, _peak=peak, _target_peak=target_peak)
+
+        empty, total = (
+            vanishes(left.count, self.count),
+            lambda m: linalg.diagonal(m.residual) + (m.projection[..., 1:, :] ** 2).sum(-2),
+        )
+        close = lambda a, b: ~survives(jnp.abs(a - b), a) | (a == b)
+        same = close(spread(self), spread(other)).all(-1) & close(total(self), total(other)).all(-1)
+        return left._map(lambda leaf, axes: jnp.where(expand(empty, axes), 0, leaf)), jnp.where(empty, same, ok)
 
     def _discount(self, factor: Array) -> Self:
         exact, scale = self._exact(), expand(jnp.sqrt(lax.stop_gradient(factor)), 2)
@@ -239,6 +256,7 @@ class RegressionMoments(Statistics):
         rows = self._rows(Centre(*exact[1:], factor), factor)
         totals = {name: tuple(factor * a for a in self._pair(name)) for name in ("count", "_log_variance")}
         faded = self._assemble(scaled, expand(factor, 2) * self.residual, rows)
+        faded = faded._with(**{name: factor[..., None] * vars(self)[name] for name in ("_peak", "_target_peak")})
         return faded._with_pairs(**totals, residual=(faded.residual, expand(factor, 2) * self._pair("residual")[1]))
 
     def _pool(self) -> Self:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from conjax._core.checks import require, spoil
+from conjax._core.checks import is_concrete, require, spoil
 from conjax._core.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
-from conjax._core.inputs import Input, as_array, as_data, as_group_ids, as_mask
+from conjax._core.inputs import Input, as_array, as_data, as_group_ids, as_mask, as_numbers
 from conjax._core.tree import broadcast_batches
 from conjax._numerics.elementary import divide, expand
 from conjax._numerics.sums import Grouped, Whole
@@ -121,9 +121,25 @@ def read(columns: tuple[Column, ...], data: tuple[Input, ...], keywords: dict[st
         raise TypeError(f"Expected the data as ({', '.join(names)}), or statistics in their place.")
     optional = lambda name, convert: None if keywords.get(name) is None else convert(name, keywords[name])
     keep = optional("where", as_mask)
-    arrays = tuple(as_data(c.name, value, len(c.event), keep) for c, value in zip(columns, values, strict=True))
+    arrays = tuple(
+        (as_data(c.name, value, len(c.event), keep) if c.domain is REAL else as_array(c.name, value))
+        for c, value in zip(columns, values, strict=True)
+    )
+    if names[0] == "successes":
+        _refuse_lost_failures(values, arrays)
     groups = optional("groups", lambda _, ids: as_group_ids(ids, keep))
     return Rows(arrays, optional("weights", as_array), optional("relative_variance", as_array), keep, groups)
+
+
+def _refuse_lost_failures(given: list[Input], cast: tuple[Any, ...]) -> None:
+    """Above 2²⁴ trials, float32 can round away the few that failed."""
+    if is_concrete(cast) and not isinstance(cast[1], jax.Array) and np.max(cast[1], initial=0) >= 2**24:
+        failures = np.float64(as_numbers("trials", given[1])) - as_numbers("successes", given[0])
+        rounded = np.subtract(*(np.float64(jax.device_put(a)) for a in cast[::-1]))
+        if (np.abs(rounded - failures) > 1e-3 * np.abs(failures)).any():
+            raise ValueError(
+                "float32 would round `trials` − `successes` away. Count the failures as the successes, or set `jax_enable_x64`."
+            )
 
 
 def count_groups(ids: Array | None, given: Any, batch_shape: tuple[int, ...]) -> int | None:
@@ -132,7 +148,7 @@ def count_groups(ids: Array | None, given: Any, batch_shape: tuple[int, ...]) ->
             raise TypeError("`num_groups` was given without `groups`.")
         return None
     if given is not None:
-        if isinstance(given, jax.core.Tracer) or int(given) != given or given < 1:
+        if isinstance(given, jax.core.Tracer) or not given >= 1 or given % 1:
             raise ValueError(f"`num_groups` must be a concrete positive integer, but is {given}.")
         return int(given)
     if batch_shape:
@@ -158,6 +174,7 @@ def check_shapes(
         if missing or (column.event and sizes.get(column.event, array.shape[-1]) != array.shape[-1]):
             hint = f" For one row write `{column.name}[None]`" if missing else ""
             hint += f", and for one column `{column.name}[:, None]`." if missing and column.event else "." * missing
+            hint += " Labels go in as `jax.nn.one_hot(labels, k)`." * (column.name == "counts" and bool(column.event))
             raise ValueError(f"`{column.name}` must have shape {wanted}, but has shape {array.shape}.{hint}")
     first, n, shapes = columns[0].name, rows.n, {}
     rank = rows.data[0].ndim - len(columns[0].event)
@@ -188,6 +205,8 @@ def check_shapes(
             f"before its rows. Write `{first}[:, None]` for one observation each, or `{first}[None, :]` for the same "
             "data for all."
         )
+    if rows.num_groups == 1 and batch[-1:] > (1,):
+        raise ValueError(f"`num_groups` is 1, but the family's last batch axis has {batch[-1]} groups. Leave it out.")
     broadcast_batches({"family": batch, first if rows.groups is None else f"{first} by groups": own})
     return rows._replace(data=data, weights=weights, relative_variance=variance, keep=keep)
 
@@ -213,7 +232,7 @@ def clean(rows: Rows, columns: tuple[Column, ...]) -> tuple[Rows, Array]:
     if groups is not None:
         ids = groups.astype(jnp.int32) if groups.dtype.itemsize < 4 else groups
         groups = jnp.clip(ids, 0, rows.num_groups - 1).astype(jnp.int32)
-        message = f"`groups` must hold ids from 0 to {rows.num_groups - 1}, but holds {{}}. Raise `num_groups`, or "
+        message = f"`groups` must hold ids from 0 to {rows.num_groups - 1}, but holds {{}}. Mend the id, make more groups, or "
         ok = (ids >= 0) & (ids < rows.num_groups) | (False if keep is None else ~keep)
         in_range = require(ok, message + "drop such rows with `where=`.", ids).all()
     return rows._replace(data=data, weights=weights, relative_variance=variance, groups=groups), in_range

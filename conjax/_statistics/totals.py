@@ -46,7 +46,9 @@ class Totals(Statistics):
 
     def _shift(self, whole: Self) -> Array:
         """The change in `log_likelihood` on moving to the rates of `whole`."""
-        return log_poisson_ratio(self.events, self.exposure[..., None], whole._pivot, self._pivot).sum(-1)
+        parts = zip(self._pair("events"), self._pair("exposure"), strict=True)  # the totals, then their rounding errors
+        high, low = (log_poisson_ratio(k, time[..., None], whole._pivot, self._pivot) for k, time in parts)
+        return (high + low).sum(-1)
 
     def _log_mixture(self, alpha: Array, beta: Array) -> Array:
         """The log evidence if each kind of event has a rate drawn from Gamma(alpha (..., k), beta)."""
@@ -62,13 +64,15 @@ class Totals(Statistics):
         totals, ok = {}, jnp.array(True)
         for name in ("events", "exposure"):
             left, before = difference(name), vars(self)[name]
-            totals[name] = jnp.where(vanishes(left, before), 0, left)
-            kept = vanishes(left, before) | survives(left, before / 16)
+            gone = vanishes(left, before) & (jnp.abs(left) <= 1e-2)  # an exposure has no natural unit
+            totals[name] = jnp.where(gone, 0, left)
+            kept = gone | survives(left, before / 16)
             ok &= kept.all(-1) if name == "events" else kept
         left = self._with(**totals)
         shift = other._shift(self) + left._shift(self)
         log_likelihood = difference("log_likelihood") - shift
         empty = (left.exposure == 0) & (left.events == 0).all(-1)
+        ok &= empty | (left.exposure > 0) | (self.likelihood == "exponential")
         ok &= empty | survives(jnp.abs(log_likelihood) + 1, jnp.abs(self.log_likelihood) + jnp.abs(shift))
         return left._with(log_likelihood=jnp.where(empty, 0, log_likelihood)), ok
 
