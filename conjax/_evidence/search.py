@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
@@ -17,12 +18,12 @@ from conjax._evidence.constraints import specs_of, to_raw, value_of, with_values
 from conjax._evidence.optimizers import implicit, with_optax
 from conjax._evidence.traced import Traced
 from conjax._families.model import finish, usable
-from conjax._numerics.ascent import DENSE, Local, Optimum, Terrain, expand_locally, newton
+from conjax._numerics.ascent import DENSE, Local, Optimum, Terrain, expand_locally, newton, slope_at
 from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import fold_rows, on_one_cpu
+from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu
 from conjax._statistics.base import Statistics
 
-_PIECE = 4096  # members of a batch whose temporaries fit in cache
+_PIECE = 8192  # members of a batch whose temporaries fit in cache
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +84,7 @@ class Search(NamedTuple):
     def _climb(self, objective: Callable[[Array], Array], expand: Any, start: Array, terrain: Terrain) -> Optimum:
         if self.optimizer is not None:
             return with_optax(self.optimizer, objective, start, terrain, self.max_steps)
-        return newton(expand or (lambda point: expand_locally(objective, point)), start, terrain, self.max_steps)
+        return newton(expand or (lambda point, _: expand_locally(objective, point)), start, terrain, self.max_steps)
 
     def _for_function(self, prior: Any, statistics: Any, init: Any, constants: Any) -> tuple[Any, ...]:
         (start, unravel), dtype = ravel_pytree(init), jax.tree.leaves(prior)[0].dtype
@@ -134,6 +135,7 @@ class Search(NamedTuple):
             return own, own.values, unit, jnp.zeros(fixed.shape, unit.dtype), fixed
 
         evidence = prior._evidence_function(statistics, self.names)
+        sample = _sample_of(prior, statistics) if plain else None
 
         def score(values: dict[str, Array]) -> Array:
             candidate = with_values(prior, values)
@@ -141,10 +143,11 @@ class Search(NamedTuple):
 
         start = {name: value_of(prior, name) for name in self.names}
         if self.optimizer is None:
-            guesses = prior._starts(statistics)
-            start, unit = _best_start(prior, self.names, guesses, score), guesses[0].get("unit", unit)
+            guesses = prior._starts(statistics if sample is None else sample)
+            rough = score if sample is None else lambda values: with_values(prior, values)._log_evidence(sample)
+            start, unit = _best_start(prior, self.names, guesses, rough), guesses[0].get("unit", unit)
         chart = Chart(prior, start, unit)
-        expand = _in_pieces(prior, statistics, chart) if plain else None
+        expand = None if sample is None or len(chart.origin) > DENSE else _in_pieces(prior, statistics, sample, chart)
         optimum = self._climb(lambda point: score(chart.values(point)), expand, chart.origin, chart.terrain())
         return optimum._replace(at_boundary=chart.at_boundary(optimum.at_boundary)), start, unit, *optimum[::2]
 
@@ -160,20 +163,32 @@ def _best_start(prior: Any, names: tuple[str, ...], guesses: list[dict[str, Arra
     return {name: values[best] for name, values in stacked.items()}
 
 
-def _in_pieces(prior: Any, statistics: Any, chart: Chart) -> Callable[[Array], Local] | None:
-    """Expand the evidence of a shared prior over a large batch a piece at a time, in cache and in little memory."""
-    if not isinstance(statistics, Statistics) or prior.batch_shape or len(chart.origin) > DENSE or not on_one_cpu():
+def _sample_of(prior: Any, statistics: Any) -> Any:
+    """Members from all through a large batch that shares one prior, or `None` if there is no such batch."""
+    if not isinstance(statistics, Statistics) or prior.batch_shape or not on_one_cpu():
         return None
-    if (size := math.prod(statistics.batch_shape)) <= 2 * _PIECE:
-        return None
-    flat = statistics._full()._map(lambda leaf, axes: leaf.reshape(size, *leaf.shape[leaf.ndim - axes :]))
+    size = math.prod(statistics.batch_shape)
+    return None if size < 4 * _PIECE else statistics._flat()[np.linspace(0, size - 1, _PIECE).astype(int)]
 
-    def expand(point: Array) -> Local:
-        def add(total: Local, take: Callable[[Array, int], Array], fresh: Array) -> Local:
-            piece = flat._map(lambda leaf, _: take(leaf, 0))
-            objective = lambda point: fresh * with_values(prior, chart.values(point))._log_evidence(piece)
-            return jax.tree.map(jnp.add, total, expand_locally(objective, point))
 
-        return fold_rows(add, (jnp.zeros((), point.dtype),) * 4, size, _PIECE)
+def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callable[[Array, Array], Local]:
+    """Expand the evidence of a large batch a piece at a time, in cache and in little memory.
+
+    The Hessian costs several gradients, and that of a sample is nearly as good. The whole batch gives it only near a
+    boundary, where the sample says too little, or if the search has been slow.
+    """
+    flat, size = statistics._flat(), math.prod(statistics.batch_shape)
+    evidence = lambda part, mask: lambda point: mask * with_values(prior, chart.values(point))._log_evidence(part)
+
+    def summed(term: Callable[[Callable[[Array], Array]], Any], zeros: Any) -> Any:
+        part = lambda take, fresh: evidence(flat._map(lambda leaf, _: take(leaf, 0)), fresh)
+        return fold_rows(lambda total, *piece: jax.tree.map(jnp.add, total, term(part(*piece))), zeros, size, _PIECE)
+
+    def expand(point: Array, steps: Array) -> Local:
+        zero, hessian = jnp.zeros((), point.dtype), lambda objective: expand_locally(objective, point)[3]
+        slope, (value, magnitude) = summed(lambda objective: slope_at(objective, point), (zero, (zero, zero)))
+        rough = hessian(evidence(sample, size / _PIECE))
+        trusted = (-jnp.diagonal(rough) > 10 * size / _PIECE).all() & (steps < 12)
+        return value, magnitude, slope, lax.cond(anywhere(~trusted), lambda: summed(hessian, zero), lambda: rough)
 
     return expand

@@ -1,5 +1,6 @@
 """The methods that take data, written once for every family and structured prior."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, Unpack
 
@@ -11,8 +12,12 @@ from conjax._core.domains import PROBABILITY
 from conjax._core.inputs import Input, as_array, cast_to, float_dtype
 from conjax._core.tree import Spec, Tree, broadcast_batches
 from conjax._families import sequential
+from conjax._numerics.kernels import map_in_pieces, on_one_cpu
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Column, DataKeywords, Rows, check_shapes, clean, count_groups, read
+
+import os
+_PIECE = int(os.environ.get('PC',8192))
 
 
 class Model(Tree):
@@ -155,7 +160,7 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     rows = check_shapes(rows, model._columns, model._data_sizes(), batch, model._needs_batched_data)
     cleaned, in_range = clean(rows, model._columns)
     if action in (_leave_one_out, _one_step_ahead):
-        return action(model, cleaned._replace(unmasked=rows), valid & in_range, *extra)
+        return action(model, cleaned, valid & in_range, *extra)
     return action(model, model._summarise(cleaned), valid & in_range, *extra)
 
 
@@ -185,7 +190,12 @@ def _update(model: Model, statistics: Any, valid: Array) -> Tree:
 
 def _log_evidence(model: Model, statistics: Any, valid: Array) -> Array:
     ok = usable(statistics, valid) & model._has_evidence()
-    return spoil(model._log_evidence(statistics), ok)
+    members = math.prod(statistics.batch_shape) if isinstance(statistics, Statistics) else 0
+    if members < 2 * _PIECE or model.batch_shape or not on_one_cpu() or "d" in statistics._sizes():
+        return spoil(model._log_evidence(statistics), ok)
+    with quietly():  # one prior for a large batch: keep the temporaries, and those of the gradient, in cache
+        values = map_in_pieces(lambda model, part: model._log_evidence(part), model, statistics._flat(), _PIECE)
+    return spoil(values.reshape(statistics.batch_shape), ok)
 
 
 def _condition(model: Model, statistics: Any, valid: Array) -> tuple[Tree, Array]:

@@ -15,8 +15,8 @@ from conjax._families import sequential
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import MeanAndCovariance, MeanAndPrecision
 from conjax._numerics import linalg
-from conjax._numerics.elementary import LOG_2PI, accumulate, accumulate_product, divide, expand, log1p, ratio
-from conjax._numerics.wishart import cholesky_of_sum, is_resolved, log_wishart_mixture
+from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio
+from conjax._numerics.wishart import add_spike, cholesky_of_sum, is_resolved, log_wishart_mixture
 from conjax._statistics.moments import VectorMoments, shares
 from conjax._statistics.overview import covariances, overview
 from conjax._statistics.rows import Column, Rows
@@ -63,7 +63,7 @@ class _MeanAndMatrix(GaussianFamily):
         return require_df(self.df, self._arguments()[-1], self._psi)
 
     def _is_proper(self) -> Array:
-        return (self.kappa > 0) & (self.df > self.loc.shape[-1] - 1) & is_resolved(self._root(), self._summed)
+        return (self.kappa > 0) & (self.df > self.loc.shape[-1] - 1) & is_resolved(self._root(), linalg.diagonal(self._psi), self._summed)
 
     def _increment(self, statistics: VectorMoments) -> tuple[Array, tuple[Array, Array]]:
         """Ψ' − Ψ, as the scatter S and the spike (w, g) of w g gᵀ, for the gap g between the means."""
@@ -74,12 +74,7 @@ class _MeanAndMatrix(GaussianFamily):
     def _update(self, statistics: VectorMoments) -> Self:
         loc = statistics._pull(self._pair("loc"), *shares(self.kappa, self.kappa + statistics._weight))[0]
         (scatter, (weight, gap)), name = self._increment(statistics), self._arguments()[-1]
-        # The spike is added exactly, as it can dwarf the rest. Its weight moves into constants on either side.
-        size = jax.lax.stop_gradient(jnp.sqrt(weight))
-        spike = size[..., None] * gap
-        carrier = weight - jax.lax.stop_gradient(weight)
-        high, low = accumulate(self._psi, 0.0, scatter + expand(carrier, 2) * linalg.outer(gap, gap))
-        psi = accumulate_product(high, low + self._pair(name)[1], spike[..., None], spike[..., None, :])
+        psi = add_spike(self._pair(name), scatter, weight, gap)
         grown = self._plus(kappa=statistics._weight, df=statistics.count)._with_pairs(loc=loc, **{name: psi})
         return grown._with(_summed=jax.lax.stop_gradient(self._summed + linalg.diagonal(scatter)))
 

@@ -44,18 +44,19 @@ Local = tuple[Array, Array, Array, Any]
 """A value, the sum of its terms' magnitudes, the gradient, and the Hessian as a matrix or as a linear function."""
 
 
-def expand_locally(objective: Callable[[Array], Array], point: Array) -> Local:
-    """The second-order expansion of the sum of `objective`'s terms."""
+def slope_at(objective: Callable[[Array], Array], point: Array) -> tuple[Array, tuple[Array, Array]]:
+    """The gradient of the sum of `objective`'s terms; then that sum, and the sum of their magnitudes."""
 
     def total(point: Array) -> tuple[Array, Array]:
         terms = objective(point)
         return terms.sum(), jnp.abs(terms).sum()
 
-    def gradient(point: Array) -> tuple[Array, tuple[Array, Array]]:
-        values, slope = jax.value_and_grad(total, has_aux=True)(point)
-        return slope, values
+    return jax.value_and_grad(total, has_aux=True)(point)[::-1]
 
-    slope, product, (value, magnitude) = jax.linearize(gradient, point, has_aux=True)
+
+def expand_locally(objective: Callable[[Array], Array], point: Array) -> Local:
+    """The second-order expansion of the sum of `objective`'s terms."""
+    slope, product, (value, magnitude) = jax.linearize(lambda point: slope_at(objective, point), point, has_aux=True)
     return (
         value,
         magnitude,
@@ -144,8 +145,8 @@ class _State(NamedTuple):
     steps: Array
 
 
-def newton(expand: Callable[[Array], Local], start: Array, terrain: Terrain, max_steps: int) -> Optimum:
-    """Maximise from `start`. Each pass of the loop evaluates one point, so the objective is compiled once."""
+def newton(expand: Callable[[Array, Array], Local], start: Array, terrain: Terrain, max_steps: int) -> Optimum:
+    """Maximise from `start`. Each pass calls `expand(point, steps)` once, so the objective is compiled once."""
     tolerance, bound = (1e-13, 70.0) if is_double(start) else (1e-8, 40.0)
     bound = jnp.where(terrain.logarithmic, bound, jnp.inf)
 
@@ -154,7 +155,7 @@ def newton(expand: Callable[[Array], Local], start: Array, terrain: Terrain, max
         point = jnp.clip(here.point + state.length * state.boost * here.step, -bound, bound)
         moved = point - here.point
         reach = jnp.where(~terrain.logarithmic & (jnp.abs(moved) > 0.4 * state.reach), 4 * state.reach, state.reach)
-        there = survey(expand(point), point, terrain, reach)
+        there = survey(expand(point, state.steps), point, terrain, reach)
         # Where the change is lost in the value's rounding error, the gradients still measure it.
         change = there.value - here.value
         change = jnp.where(jnp.abs(change) > here.noise, change, ((here.gradient + there.gradient) * moved).sum())
@@ -172,14 +173,21 @@ def newton(expand: Callable[[Array], Local], start: Array, terrain: Terrain, max
 
     def unfinished(state: _State) -> Array:
         here = state.here
-        going = ((here.gain > tolerance) | here.escaping) & (state.idle < jnp.where(here.gain < 1e-5, 3, 16))
+        going = ((here.gain > tolerance) & ~_nearly_there(here) | here.escaping) & (state.idle < jnp.where(here.gain < 1e-5, 3, 16))
         return (state.steps == 0) | (going & (state.steps <= max_steps))
 
     zero, zeros, no = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.array(False)
     nowhere = Survey(start, zero, zero, zeros, zeros, zero, zeros > 0, no)
     state = _State(nowhere, zeros + 3, zero + 1, zeros + 1, zero + jnp.inf, jnp.array(0), jnp.array(0))
     state = lax.while_loop(unfinished, attempt, state)
-    return Optimum(state.here.point, is_converged(state.here, 5e-5), state.here.at_boundary, state.steps - 1)
+    here = state.here
+    point = here.point + jnp.where(_nearly_there(here), here.step, 0)
+    return Optimum(point, is_converged(here, 5e-5), here.at_boundary, state.steps - 1)
+
+
+def _nearly_there(here: Survey) -> Array:
+    """Whether the next step is so short that it lands on the maximum, and need not be checked."""
+    return (here.gain < 1e-6) & (jnp.abs(here.step).max() < 1e-4) & (len(here.step) <= DENSE)
 
 
 def is_converged(here: Survey, tolerance: float) -> Array:

@@ -1,5 +1,6 @@
 """Elementary operations that keep their digits, in value and in derivative."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -42,14 +43,34 @@ def ratio(a: ArrayLike, b: ArrayLike) -> Array:
 @jax.custom_jvp
 def log(x: ArrayLike) -> Array:
     """ln x, with higher derivatives that stay in range."""
-    return jnp.log(x)
+    return _double_log(jnp.asarray(x), None) if _has_slow_log(x) else jnp.log(x)
 
 
 log.defjvps(lambda dx, _, x: dx * divide(1.0, x))
 
 
-def log1p(x: ArrayLike) -> Array:
-    return jnp.log1p(x)
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    return _double_log(1 + x, x) if _has_slow_log(x) else jnp.log1p(x)
+
+
+log1p.defjvps(lambda dx, _, x: dx * divide(1.0, 1 + x))
+
+
+def _has_slow_log(x: ArrayLike) -> bool:
+    """On a CPU, XLA takes float64 logarithms one at a time, at a third of the speed of a vectorised series."""
+    return is_double(x) and jnp.size(x) >= 2048 and jax.default_backend() == "cpu"
+
+
+def _double_log(x: Array, less_one: Array | None) -> Array:
+    """ln x = e ln 2 + 2 atanh((m − 1) / (m + 1)), for x = 2^e m with m between 1/√2 and √2."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52
+    fraction = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64) - 1
+    fraction = fraction if less_one is None else jnp.where(exponent == 0, less_one, fraction)
+    s = fraction / (2 + fraction)
+    value = exponent.astype(jnp.int32).astype(x.dtype) * math.log(2) + s * polynomial([2 / k for k in range(1, 23, 2)], s * s)
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
 
 
 def deviation(variance: Array) -> Array:
@@ -59,10 +80,10 @@ def deviation(variance: Array) -> Array:
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     """Horner's rule, from the constant term up. Unlike `jnp.polyval` it fuses with its neighbours."""
-    total = jnp.full_like(x, coefficients[-1])
+    value = jnp.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
+        value = value * x + coefficient
+    return value
 
 
 def log1pmx_series(x: Array) -> Array:
@@ -81,10 +102,10 @@ def log1pmx(x: Array, one_plus_x: Array | None = None) -> Array:
 def accumulate(high: Array, low: ArrayLike, increment: ArrayLike) -> tuple[Array, Array]:
     """Add to a number held as high + low. The new low is what rounding dropped (Knuth's two-sum)."""
     addend = increment + lax.stop_gradient(jnp.asarray(low))
-    total = high + addend
-    taken = total - high
-    dropped = (high - (total - taken)) + (addend - taken)
-    return total, lax.stop_gradient(jnp.where(jnp.isinf(total), 0, dropped))
+    result = high + addend
+    taken = result - high
+    dropped = (high - (result - taken)) + (addend - taken)
+    return result, lax.stop_gradient(jnp.where(jnp.isinf(result), 0, dropped))
 
 
 def split(x: Array) -> tuple[Array, Array]:
@@ -100,6 +121,11 @@ def accumulate_product(high: Array, low: ArrayLike, a: Array, b: Array) -> tuple
     high, first = accumulate(high, 0.0, a_high * b_high)
     high, second = accumulate(high, 0.0, a_high * b_low + a_low * b_high)
     return accumulate(high, first + second + low, a_low * b_low)
+
+
+def total(x: Array) -> Array:
+    """The sum over the last axis. A short one is written out, which fuses and is ten times quicker on a CPU."""
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=-1)) if 0 < x.shape[-1] <= 8 else x.sum(-1)
 
 
 def expand(x: ArrayLike, axes: int) -> Array:

@@ -63,11 +63,11 @@ def _in_blocks(function: Callable[..., Any], rank: int, *args: Any) -> Any:
         return function(*args)
     axis, length = batch.index(max(batch)), max(batch)
     pieces = min(length, sum(a.nbytes for a in leaves if a.shape[axis] > 1) // CACHE_BYTES)
-    if pieces < 4:
+    if pieces < 2:
         return function(*args)
-    size = -(-length // pieces)
+    size = _piece_size(length, pieces)
     cut = lambda start: jax.tree.map(
-        lambda a: lax.dynamic_slice_in_dim(a, start, size, axis) if a.shape[axis] > 1 else a, args
+        lambda a: window(a, start, size, axis) if a.shape[axis] > 1 else a, args
     )
     piece = jax.jit(function)
     shapes = piece.eval_shape(*cut(0))
@@ -75,11 +75,56 @@ def _in_blocks(function: Callable[..., Any], rank: int, *args: Any) -> Any:
         return function(*args)
 
     def fill(i: Array, whole: Any) -> Any:  # the last slice is clamped, and repeats a few members
-        put = lambda into, part: lax.dynamic_update_slice_in_dim(into, part, i * size, axis)
-        return jax.tree.map(put, whole, piece(*cut(i * size)))
+        return jax.tree.map(lambda into, part: place(into, part, i * size, axis), whole, piece(*cut(i * size)))
 
     empty = jax.tree.map(lambda s: jnp.zeros((*s.shape[:axis], length, *s.shape[axis + 1 :]), s.dtype), shapes)
     return lax.fori_loop(0, -(-length // size), fill, empty)
+
+
+def window(array: Array, start: Array | int, size: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, size, axis % array.ndim, allow_negative_indices=False)
+
+
+def place(array: Array, part: Array, start: Array, axis: int) -> Array:
+    return lax.dynamic_update_slice_in_dim(array, part, start, axis, allow_negative_indices=False)
+
+
+def _piece_size(length: int, pieces: int) -> int:
+    """About length / pieces. A CPU vectorises only sizes that split evenly, and powers of two clash in its cache."""
+    size = -(-length // pieces)
+    return size if size < 128 else min(size // 64 * 64 + (96 if size % 64 > 32 else 32), length)
+
+
+def _apart(function: Callable[..., Any], start: Array, *args: Any) -> Any:
+    """`function(*args)`, in a branch that is always taken, so that XLA fuses none of it with the slicing around it."""
+    traced = jax.jit(function)
+    types = traced.eval_shape(*args)
+    return lax.cond(start >= 0, traced, lambda *_: jax.tree.map(lambda t: like(jnp.zeros((), t.dtype), t), types), *args)
+
+
+def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any, size: int) -> Array:
+    """`function(shared, members)`, one value per member along the leading axis, worked out `size` members at a time.
+
+    A derivative in `shared` goes piece by piece too, and stores nothing per member.
+    """
+
+    def pieces(shared: Any, members: Any) -> Array:
+        leaf = jax.tree.leaves(members)[0]
+        one = jax.checkpoint(lambda shared, start: _apart(function, start, shared, jax.tree.map(lambda a: window(a, start, size, 0), members)), prevent_cse=False)
+        whole, rest = divmod(len(leaf), size)
+        values = lax.map(lambda start: one(shared, start), size * jnp.arange(whole + 1))
+        return jnp.concatenate([values[:-1].ravel(), values[-1, size - rest :]])  # the last piece is clamped
+
+    @jax.custom_jvp
+    def mapped(shared: Any, members: Any) -> Array:
+        return pieces(shared, members)
+
+    def rule(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+        fixed_members = all(map(is_zero, jax.tree.leaves(tangents[1])))
+        return _jvp_where_moving(pieces if fixed_members else function, primals, tangents)
+
+    mapped.defjvp(rule, symbolic_zeros=True)
+    return mapped(shared, members)
 
 
 def fold_rows(step: Callable[[Any, Callable[[Array, int], Array], Array], Any], state: Any, n: int, size: int) -> Any:
@@ -87,21 +132,27 @@ def fold_rows(step: Callable[[Any, Callable[[Array, int], Array], Array], Any], 
 
     `take(array, axis)` cuts out the current rows. The last piece overlaps the one before; `fresh` marks its new rows.
     """
-    pieces = -(-n // size)
-    size = -(-n // pieces)
+    size = _piece_size(n, -(-n // size))
 
     def body(i: Array, state: Any) -> Any:
         start = jnp.minimum(i * size, n - size)
-        take = lambda array, axis: lax.dynamic_slice_in_dim(array, start, size, axis % array.ndim)
+        take = lambda array, axis: window(array, start, size, axis)
         return step(state, take, start + jnp.arange(size) >= i * size)
 
-    return loop(pieces, body, state)
+    return loop(-(-n // size), body, state)
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, items: Any) -> tuple[Any, Any]:
+    """`lax.scan`, with the state first broadcast to the shapes and devices that the steps give it."""
+    traced, first = jax.jit(step), jax.tree.map(lambda a: a[0], items)
+    for _ in range(2):  # one part of the state may pass its new axes on to another
+        state = like(state, traced.eval_shape(state, first)[0])
+    return lax.scan(traced, state, items)
 
 
 def loop(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
-    """`lax.fori_loop` from 0, with the state first broadcast to the shapes and devices that the body gives it."""
-    traced = jax.jit(body)
-    return lax.fori_loop(0, count, traced, like(state, traced.eval_shape(jnp.array(0), state)))
+    """`lax.fori_loop` from 0, by `scan`."""
+    return scan(lambda state, i: (body(i, state), None), state, jnp.arange(count))[0]
 
 
 def like(tree: Any, types: Any) -> Any:
@@ -127,16 +178,26 @@ def with_derivative_of(smooth: Callable[..., Any]) -> Callable[[Callable[..., An
         wrapped = jax.custom_jvp(function)
 
         def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-            leaves, structure = jax.tree.flatten(primals)
-            moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not is_zero(t)}
-            moved = lambda new: smooth(*structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
-            result, change = wrapped(*primals), jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))[1]
+            result, change = wrapped(*primals), _jvp_where_moving(smooth, primals, tangents)[1]
             return result, like(change, jax.tree.map(jax.typeof, result))
 
         wrapped.defjvp(rule, symbolic_zeros=True)
         return wrapped
 
     return decorate
+
+
+def derivative_only(function: Callable[..., Array], *args: Array) -> Array:
+    """`function(*args)`, whose value is known to be 0, and so is worked out only under differentiation."""
+    shape = jax.eval_shape(function, *args)
+    return with_derivative_of(function)(lambda *args: like(jnp.zeros((), shape.dtype), shape))(*args)
+
+
+def _jvp_where_moving(function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not is_zero(t)}
+    moved = lambda new: function(*structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
+    return jax.jvp(moved, ({i: leaves[i] for i in moving},), (moving,))
 
 
 def is_zero(tangent: Any) -> bool:

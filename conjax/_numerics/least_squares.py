@@ -7,17 +7,19 @@ Values come from the Gram matrix where that loses nothing, and from Householder 
 derivative: see `least_squares_derivative`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, is_double, ratio
-from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, loop
-from conjax._numerics.products import inner, piece_rows, sum_over_pieces, weigh
+from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, scan
+from conjax._numerics.products import inner, piece_rows, stored, sum_over_pieces, weigh
 from conjax._numerics.sums import Alone, Runs
 
 
@@ -53,16 +55,15 @@ class Design(NamedTuple):
 
     def columns(self) -> tuple[Array, Array]:
         """Xᵀ and Yᵀ."""
-        x, y = self.features.mT, self.targets.mT
+        x, y = self.features, self.targets
         if self.lead is not None:
-            lead = self.lead[..., None, :]
-            x = x - self.over.spread(self.centre, 1)[..., None] * lead
-            y = y - self.over.spread(self.target_centre, 1)[..., None] * lead
+            x = x - self.lead[..., None] * self.over.spread(self.centre, 1)[..., None, :]
+            y = y - self.lead[..., None] * self.over.spread(self.target_centre, 1)[..., None, :]
         if self.included is not None:
-            x = jnp.where(self.over.spread(self.included, 1)[..., None], x, 0)
+            x = jnp.where(self.over.spread(self.included, 1)[..., None, :], x, 0)
         if self.lead is not None:
-            x = jnp.concatenate([jnp.broadcast_to(lead, (*x.shape[:-2], 1, x.shape[-1])), x], -2)
-        return x, y
+            x = jnp.concatenate([jnp.broadcast_to(self.lead[..., None], (*x.shape[:-1], 1)), x], -1)
+        return x.mT, y.mT
 
     def products(self, *pairs: tuple[Array, Array]) -> list[Array]:
         """a W bᵀ for each pair of columns, summed within groups."""
@@ -71,17 +72,17 @@ class Design(NamedTuple):
         return [self.over.total(inner(a, weigh(b, self.weights)), 2) for a, b in pairs]
 
     def piece(self, take: Callable[[Array, int], Array], fresh: Array) -> "Design":
-        weights = 1 if self.weights is None else self.weights if self.weights.shape[-1] == 1 else take(self.weights, -1)
         return self._replace(
-            features=take(self.features, -2),
-            targets=take(self.targets, -2),
-            weights=fresh.astype(self.features.dtype) * weights,
-            lead=None if self.lead is None else take(self.lead, -1),
+            features=jnp.where(fresh[:, None], take(self.features, -2), 0),
+            targets=jnp.where(fresh[:, None], take(self.targets, -2), 0),
+            weights=self.weights if self.weights is None or self.weights.shape[-1] == 1 else take(self.weights, -1),
+            lead=None if self.lead is None else jnp.where(fresh, take(self.lead, -1), 0),
         )
 
     def summed(self, terms: Callable[["Design"], Any]) -> Any:
-        """`terms(self)`, which add over rows, taking a tall design in pieces."""
-        if self.runs is not None or (size := piece_rows(self.features)) is None:
+        """`terms(self)`, which add over rows. A tall design that would be copied is taken in pieces."""
+        copied = self.lead is not None or self.included is not None or np.shape(self.weights)[-1:] > (1,)
+        if not copied or self.runs is not None or (size := piece_rows(self.features)) is None:
             return terms(self)
         return sum_over_pieces(lambda take, fresh: terms(self.piece(take, fresh)), self.features.shape[-2], size)
 
@@ -108,7 +109,7 @@ def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor,
     if not factor.root.size or (design.runs is None and design.features.shape[-2] <= 2):
         return reflect(factor, design)
     finish, accurate = _by_gram(factor, design, gram)
-    careful = jax.jit(lambda: reflect(factor, design))
+    careful = jax.jit(lambda: _by_lapack(factor, design) if _suits_lapack(factor, design) else reflect(factor, design))
     types = careful.eval_shape()
     return lax.cond(anywhere(~accurate), careful, lambda: like(finish(), types))
 
@@ -121,7 +122,7 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
     old_root, old_projection = factor.root, factor.projection
 
     def products(part: Design) -> list[Array]:
-        x, y = lax.optimization_barrier(part.columns())
+        x, y = map(stored, part.columns())
         return part.products((x, y), (y, y), *([(x, x)] if gram is None else []))
 
     xy, yy, xx = (*design.summed(products), gram)[:3]
@@ -150,7 +151,7 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
 
             def products(part: Design) -> list[Array]:
                 x, y = part.columns()
-                e = y - linalg.gram(part.over.spread(w, 2), x)
+                e = y - linalg.matmul(x.mT, part.over.spread(w, 2)).mT
                 return part.products((x, e), (e, e))
 
             (xe, ee), e = design.summed(products), old_projection - linalg.matmul(old_root, w)
@@ -186,6 +187,27 @@ def _above_rounding(squares: Array, before: Array) -> Array:
     return jnp.where(exact[..., None] | exact[..., None, :], 0, squares)
 
 
+def _suits_lapack(factor: Factor, design: Design) -> bool:
+    """Whether this is one large problem, for which blocked reflections are far quicker."""
+    x, y = jax.eval_shape(design.columns)
+    matrices = all(math.prod(a.shape[:-2]) == 1 for a in (*factor, x, y))
+    single = matrices and design.runs is None and math.prod(np.shape(design.weights)[:-1]) == 1
+    return single and x.shape[-2] >= 96 and x.shape[-2] <= 32 * x.shape[-1] <= 1024 * x.shape[-2]
+
+
+def _by_lapack(factor: Factor, design: Design) -> tuple[Factor, Array]:
+    """One QR decomposition of everything. It cannot tell dead pivots, so if any are in doubt, `reflect` takes over."""
+    q, columns = factor.root.shape[-1], jnp.concatenate(design.columns(), -2)
+    rows = (columns if design.weights is None else weigh(columns, jnp.sqrt(design.weights))).mT
+    whole = jnp.linalg.qr(jnp.concatenate([rows, jnp.concatenate(factor[:2], -1)], -2), mode="r")
+    top, rest = whole[..., :q, :] * jnp.sign(linalg.diagonal(whole))[..., :q, None], whole[..., q:, q:]
+    clear = linalg.diagonal(top) ** 2 > epsilon(top) * (top[..., :q] ** 2).sum(-2)
+    residual = _above_rounding(linalg.gram(rest, rest), (rows[..., q:] ** 2).sum(-2))
+    quick, exact = (Factor.of(top[..., :q], top[..., q:]), residual), jax.jit(lambda: reflect(factor, design))
+    large_step = (64 * (rows[..., :q] ** 2).sum(-2) >= (factor.root**2).sum(-2)).any()
+    return lax.cond((clear | ~is_dead(factor.root)).all() & large_step, lambda: like(quick, exact.eval_shape()), exact)
+
+
 def reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
     """`absorb` by Householder reflections, in O(n q²). Negative weights take rows out."""
     if design.runs is not None or (size := piece_rows(design.features)) is None:
@@ -216,43 +238,33 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
         noise += (epsilon(x) / 2 * centre) ** 2 * dot(x[..., :1, :] ** 2, jnp.abs(weights))
     own_noise, unused_rows = noise, over.total((weights != 0).sum(-1), 0)
 
-    def eliminate(j: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        factor, x, y, unused_rows, noise = state
-        row = lambda matrix: lax.dynamic_index_in_dim(matrix, j, matrix.ndim - 2, keepdims=False)
+    def eliminate(state: tuple[Array, ...], row: tuple[Array, Factor]) -> tuple[tuple[Array, ...], Factor]:
+        """Reflect column j of the rows into row j of the factor."""
+        (x, y, unused_rows, noise), (j, before) = state, row
         entry = lambda vector: lax.dynamic_index_in_dim(vector, j, vector.ndim - 1)
-        column = row(x)
+        column = lax.dynamic_index_in_dim(x, j, x.ndim - 2, keepdims=False)
         xv, yv = dot(x, weights * column), dot(y, weights * column)
-        old, squares = entry(row(factor.root)), entry(xv)
+        old, squares = entry(before.root), entry(xv)
         skip = (old == 0) & ((jnp.abs(squares) <= entry(noise)) | (unused_rows[..., None] <= 0))
         emptied = (squares < 0) & (jnp.abs(old**2 + squares) <= entry(noise) / (16 * epsilon(x)))
         new = jnp.where(skip | emptied, 0, jnp.sqrt(old**2 + squares))
         per_sum = ratio(1.0, old + new)
 
         def move(high: Array, low: Array, products: Array, columns: Array, wanted: Array | bool) -> tuple[Array, ...]:
-            """Write the reflection as an increment to row j, so that a stream of small ones is not rounded away."""
-            step = jnp.where(
-                new == 0, -row(high), jnp.where(wanted, ratio(products - squares * per_sum * row(high), new), 0)
-            )
-            moved, error = accumulate(row(high), jnp.where(new == 0, 0, row(low)), step)
-            columns = columns - over.spread((row(high) + moved) * per_sum, 1)[..., None] * column[..., None, :]
-            put = lambda matrix, value: lax.dynamic_update_index_in_dim(
-                jnp.broadcast_to(matrix, value.shape[:-1] + matrix.shape[-2:]), value, j, value.ndim - 1
-            )
-            return put(high, moved), put(low, error), columns
+            """Write the reflection as an increment, so that a stream of small ones is not rounded away."""
+            step = jnp.where(wanted, ratio(products - squares * per_sum * high, new), 0)
+            moved, error = accumulate(high, jnp.where(new == 0, 0, low), jnp.where(new == 0, -high, step))
+            return moved, error, columns - over.spread((high + moved) * per_sum, 1)[..., None] * column[..., None, :]
 
-        root, root_low, x = move(factor.root, factor.root_low, xv, x, index >= j)
-        projection, projection_low, y = move(factor.projection, factor.projection_low, yv, y, True)
+        root, root_low, x = move(before.root, before.root_low, xv, x, index >= j)
+        projection, projection_low, y = move(before.projection, before.projection_low, yv, y, True)
         if design.judges_rank is not None:  # later columns inherit this one's rounding error
-            noise += ratio(jnp.sqrt(entry(own_noise)) * row(root), 4 * new) ** 2
-        return (
-            Factor(root, projection, root_low, projection_low),
-            x,
-            y,
-            unused_rows - ((old == 0) & ~skip)[..., 0],
-            noise,
-        )
+            noise += ratio(jnp.sqrt(entry(own_noise)) * root, 4 * new) ** 2
+        unused_rows -= ((old == 0) & ~skip)[..., 0]
+        return (x, y, unused_rows, noise), Factor(root, projection, root_low, projection_low)
 
-    state = factor, x, y, unused_rows, noise
-    factor, _, left, *_ = loop(len(index), eliminate, state)
+    rows = index, jax.tree.map(lambda matrix: jnp.moveaxis(matrix, -2, 0), factor)
+    (_, left, *_), after = scan(eliminate, (x, y, unused_rows, noise), rows)
+    factor = jax.tree.map(lambda rows: jnp.moveaxis(rows, 0, -2), after)
     (residual,) = design.products((left, left))
     return factor, _above_rounding(residual, dot(y * y, weights))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import batch_kernel, loop, on_one_cpu
+from conjax._numerics.kernels import batch_kernel, loop, on_one_cpu, place, window
 
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
 
@@ -57,7 +57,7 @@ def log_determinant(root: Array) -> Array:
 
 
 def _batch_last(x: Array) -> Array:
-    return jnp.moveaxis(x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]), 0, -1)
+    return lax.optimization_barrier(jnp.moveaxis(x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]), 0, -1))
 
 
 def _batch_first(x: Array, batch: tuple[int, ...]) -> Array:
@@ -65,27 +65,28 @@ def _batch_first(x: Array, batch: tuple[int, ...]) -> Array:
 
 
 def _each(function: Callable[..., Array], batch: tuple[int, ...], *matrices: Array) -> Array:
-    """Call LAPACK on every member: one after another on a CPU, all at once elsewhere."""
-    if not on_one_cpu():
+    """Call LAPACK on every member: one after another on a CPU, and all at once elsewhere."""
+    if math.prod(batch) == 1 or jax.default_backend() != "cpu":
         return function(*matrices)
     flat = [m.reshape(math.prod(batch), *m.shape[-2:]) for m in matrices]
     result = lax.map(lambda members: function(*members), flat)
     return result.reshape(batch + result.shape[1:])
 
 
-@batch_kernel(2)
+@batch_kernel(2, blocked=True)
 def _cholesky(matrix: Array) -> Array:
     batch, size = matrix.shape[:-2], matrix.shape[-1]
     lapack = lambda m: lax.linalg.cholesky(m, symmetrize_input=False)
-    if size > _SMALL or (size > 2 and math.prod(batch) == 1) or not size:
-        return _each(lapack, batch, matrix) if batch else lapack(matrix)
-    index = jnp.arange(size)[:, None]
+    if size > _SMALL or math.prod(batch) == 1 or not size:
+        return _each(lapack, batch, matrix)
+    columns, index = _batch_last(matrix), jnp.arange(size)[:, None]
 
-    def eliminate(j: Array, a: Array) -> Array:
-        column = jnp.where(index >= j, a[j] * lax.rsqrt(a[j, j]), 0)
-        return jnp.where((index == j)[..., None], column, a - column[:, None] * column)
+    def eliminate(j: Array, done: Array) -> Array:
+        known = window(done, j, 1, 1)
+        column = window(columns, j, 1, 0)[0] - sum(done[k] * known[k] for k in range(size - 1))
+        return place(done, jnp.where(index >= j, column * lax.rsqrt(window(column, j, 1, 0)), 0)[None], j, 0)
 
-    return _batch_first(loop(size, eliminate, _batch_last(matrix)), batch).mT
+    return _batch_first(loop(size, eliminate, jnp.zeros_like(columns)), batch).mT
 
 
 @jax.custom_jvp
@@ -123,21 +124,22 @@ def _substitute(root: Array, right: Array, transpose: bool) -> Array:
         columns = folded.reshape(*lead, math.prod(folded.shape[len(lead) :]))
         return jnp.moveaxis(_substitute(root.squeeze(shared), columns, transpose).reshape(folded.shape), behind, shared)
     lapack = lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True, lower=True, transpose_a=transpose)
-    if size > _SMALL or (size > 2 and not batch) or not size:
-        return _each(lapack, batch, root, right) if batch else lapack(root, right)
+    if size > _SMALL or not batch or not size:
+        return _each(lapack, batch, root, right)
     triangle, index = _batch_last(root if transpose else root.mT), jnp.arange(size)[:, None, None]
 
     def eliminate(step: Array, x: Array) -> Array:
         j = size - 1 - step if transpose else step
-        row = x[j] / triangle[j, j]
+        column = window(triangle, j, 1, 0)[0]
+        row = window(x, j, 1, 0) / window(column, j, 1, 0)
         pending = index < j if transpose else index > j
-        return jnp.where(index == j, row, jnp.where(pending, x - triangle[j][:, None] * row, x))
+        return jnp.where(index == j, row, jnp.where(pending, x - column[:, None] * row, x))
 
     return _batch_first(loop(size, eliminate, _batch_last(right)), batch)
 
 
-_forward = batch_kernel(2, 2)(lambda root, right: _substitute(root, right, False))
-_backward = batch_kernel(2, 2)(lambda root, right: _substitute(root, right, True))
+_forward = batch_kernel(2, 2, blocked=True)(lambda root, right: _substitute(root, right, False))
+_backward = batch_kernel(2, 2, blocked=True)(lambda root, right: _substitute(root, right, True))
 
 
 def solve(root: Array, right: Array, *, transpose: bool = False) -> Array:

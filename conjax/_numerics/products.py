@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from conjax._numerics import linalg
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
 from conjax._numerics.sums import Alone, Packing, Runs, centre_values, centre_weights
@@ -15,7 +16,18 @@ from conjax._numerics.sums import Alone, Packing, Runs, centre_values, centre_we
 
 def inner(a: Array, b: Array) -> Array:
     """a bᵀ. With the rows along the last axis, batches of small products run several times faster than aᵀ b."""
+    if not _is_small_batch(a, b):
+        return linalg.gram(a.mT, b.mT)
     return jnp.einsum("...in,...jn->...ij", a, b, precision=lax.Precision.HIGHEST)
+
+
+def _is_small_batch(*columns: Array) -> bool:
+    return all(c.shape[-2] <= 24 for c in columns) and math.prod(columns[0].shape[:-2]) > 1
+
+
+def stored(columns: Array) -> Array:
+    """Columns for `inner` to use several times: transposed in memory where that pays."""
+    return lax.optimization_barrier(columns) if _is_small_batch(columns) else columns
 
 
 def weigh(columns: Array, weights: Array | None) -> Array:
@@ -45,7 +57,7 @@ def centre_of(x: Array, weights: Array | None, over: Runs | Alone) -> Array:
 
 
 def _sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
-    columns = x.mT - centre[..., None]
+    columns = x.mT - centre[..., None] if _is_small_batch(x.mT) else (x - centre[..., None, :]).mT
     weighted = weigh(columns, weights)
     return weighted.sum(-1), inner(weighted, columns)
 
@@ -59,7 +71,7 @@ def _plain(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
 @batch_kernel(2, 1, blocked=True)
 def _tuned(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     if (size := piece_rows(x)) is None:
-        return _plain(lax.optimization_barrier(x.mT).mT, weights)
+        return _plain(stored(x.mT).mT, weights)
     centre = centre_of(x, weights, Alone())
     terms = lambda take, fresh: _sums(take(x, -2), fresh * (1 if weights is None else take(weights, -1)), centre)
     return centre, *sum_over_pieces(terms, x.shape[-2], size)

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import ratio
-from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu, with_derivative_of
+from conjax._numerics.kernels import anywhere, fold_rows, like, on_one_cpu, with_derivative_of
 
 Terms = Callable[..., tuple[Array, ...]]
+Take = Callable[[Array, int], Array]
 
 _RUN = 512  # the most terms that are ever added one after another
-_CHUNK = 2**17
+_CHUNK = 2**19
 _FAINT = 1e-30  # a weight that only matters when all the others are 0
 
 
@@ -57,6 +58,18 @@ class Whole(NamedTuple):
         fuse = len(values) > 1 and 1 < self.n <= _RUN and len({v.shape for v in values}) == 1 and on_one_cpu()
         return _fused_sums(*values) if fuse else _plain_sums(*values)
 
+    def deviations(self, x: Array, centre: Array) -> tuple[Array, ...]:
+        """Σ (x − centre) and Σ (x − centre)², for the `centre` of unweighted rows."""
+        first, second = lambda x, c: (x - c[..., None]).sum(-1), ((x - centre[..., None]) ** 2).sum(-1)
+
+        @with_derivative_of(lambda x, c, _: first(x, c))
+        def correction(x: Array, centre: Array, second: Array) -> Array:
+            """The centre's rounding error, which is worth a pass only if the rows are far from 0."""
+            far = anywhere(self.n * centre**2 > 64 * second)
+            return lax.cond(far, lambda: first(x, centre), lambda: jnp.zeros_like(second))
+
+        return correction(x, centre, second) if self.n >= 16 else first(x, centre), second
+
     def centre(self, x: Array, weights: Array | None) -> Array:
         """A constant near the weighted mean."""
         x = lax.stop_gradient(x)
@@ -66,7 +79,10 @@ class Whole(NamedTuple):
 
 
 class Grouped(NamedTuple):
-    """Each row, along the last axis, belongs to one of `number` groups. Results gain a last axis of that length."""
+    """Each row, along the last axis, belongs to one of `number` groups. Results gain a last axis of that length.
+
+    A row whose id is out of range must have weight 0.
+    """
 
     ids: Array
     number: int
@@ -74,8 +90,7 @@ class Grouped(NamedTuple):
 
     @classmethod
     def of(cls, ids: Array, number: int) -> "Grouped":
-        ones = lambda take, ids, _: (ids, [jnp.ones_like(ids, jnp.int32)])
-        return cls(ids, number, _scatter(ones, ids, [jnp.zeros(number, jnp.int32)])[0])
+        return cls(ids, number, _scatter(lambda _, ids: (ids, [jnp.ones_like(ids, jnp.int32)]), ids, number)[0])
 
     def sizes(self, dtype: jnp.dtype) -> Array:
         return self.counts.astype(dtype)
@@ -92,71 +107,73 @@ class Grouped(NamedTuple):
             return plain(self, rows, centres)
         return with_derivative_of(plain)(spread_out)(self._replace(number=None), rows, centres)  # type: ignore[arg-type]
 
+    def deviations(self, x: Array, centre: Array) -> tuple[Array, ...]:
+        return self.total(lambda x, c: (x - c, (x - c) ** 2), (x,), (centre,))
+
     def centre(self, x: Array, weights: Array | None) -> Array:
-        x, sizes = lax.stop_gradient(x), self.sizes(x.dtype)
+        rows = (lax.stop_gradient(x),) if weights is None else (centre_values(x, weights), centre_weights(weights))
 
-        def improve(_: Array, centre: Array) -> Array:
-            if weights is None:
-                return centre + ratio(*self.total(lambda x, c: (x - c,), (x,), (centre,)), sizes)
-            return centre + ratio(
-                *self.total(
-                    lambda x, w, c: (w * (x - c), w), (centre_values(x, weights), centre_weights(weights)), (centre,)
-                )
-            )
+        def average(*centre: Array) -> Array:
+            """Of the rows, less any centre."""
 
-        # A long sum of values far from 0 is biased, so a large group gets a second pass.
-        batch = jnp.broadcast_shapes(x.shape, jnp.shape(weights) if weights is not None else ())[:-1]
-        start = jnp.zeros_like(x, shape=(*batch, self.number))
-        return lax.fori_loop(0, 1 + anywhere(self.counts > _RUN // 2).astype(int), improve, start)
+            def terms(take: Take, ids: Array) -> tuple[Array, list[Array]]:
+                x, *w = (take(array, -1) for array in rows)
+                x -= sum(_look_up(c, ids) for c in centre)
+                return ids, [w[0] * x, w[0]] if w else [x]
+
+            sums = _scatter(terms, self.ids, self.number)
+            return ratio(sums[0], self.sizes(x.dtype) if weights is None else sums[1])
+
+        # A long sum of values far from 0 is biased, so large groups get further passes.
+        passes = anywhere(self.counts > _RUN // 2).astype(int) + anywhere(self.counts > 2**16)
+        return lax.fori_loop(0, passes, lambda _, centre: centre + average(centre), average())
 
 
 def _look_up(table: Array, ids: Array) -> Array:
     return table.at[..., ids].get(mode="clip", wrap_negative_indices=False)
 
 
-def _scatter(piece: Callable[..., tuple[Array, list[Array]]], ids: Array, tables: list[Array]) -> list[Array]:
-    """Add up `piece(take, ids, row numbers) = (slots, values)` over the rows, in pieces that stay in cache."""
+def _scatter(terms: Callable[[Take, Array], tuple[Array, list[Array]]], ids: Array, slots: int) -> list[Array]:
+    """Add up `terms(take, ids) = (slots, values)` over the rows, in pieces that stay in cache."""
 
-    def add(tables: list[Array], take: Callable[[Array, int], Array], fresh: Array | bool) -> list[Array]:
-        slots, values = piece(take, take(ids, 0), take(jnp.arange(len(ids), dtype=jnp.uint32), 0))
-        slots = jnp.where(fresh, slots, -1)
-        return [t.at[..., slots].add(v, wrap_negative_indices=False) for t, v in zip(tables, values, strict=True)]
+    def add(tables: list[Array], take: Take, fresh: Array | bool) -> list[Array]:
+        places, values = terms(take, take(ids, 0))
+        places = jnp.where(fresh, places, -1)
+        return [t.at[..., places].add(v, wrap_negative_indices=False) for t, v in zip(tables, values, strict=True)]
 
-    if len(ids) > 4 * _CHUNK and on_one_cpu():
-        return fold_rows(add, tables, len(ids), _CHUNK)
-    return add(tables, lambda array, _: array, True)
+    everything: Take = lambda array, _: array
+    shapes = jax.eval_shape(lambda: terms(everything, ids)[1])
+    tables = [like(jnp.zeros((), s.dtype), s.update(shape=(*s.shape[:-1], slots))) for s in shapes]
+    in_pieces = len(ids) > 2 * _CHUNK and on_one_cpu()
+    return fold_rows(add, tables, len(ids), _CHUNK) if in_pieces else add(tables, everything, True)
 
 
-def _spread_total(
-    groups: Grouped, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...]
-) -> tuple[Array, ...]:
+def _spread_total(groups: Grouped, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[Array, ...]:
     """Group sums in which a large group is dealt out over extra slots, one per `_RUN` rows, and summed twice."""
-    number, spare = groups.number, len(groups.ids) // _RUN
-    extra = groups.counts // _RUN
-    ends = jnp.cumsum(extra)
-    crowded = anywhere(extra > 0)
+    number, spare, extra = groups.number, len(groups.ids) // _RUN, groups.counts // _RUN
 
-    def deal(ids: Array, row: Array) -> Array:
-        draw = (row * jnp.uint32(2654435769)) >> 8  # golden-ratio hashing: no period of the ids lines up with it
-        own = _look_up(extra, ids)
-        return jnp.where(own > 0, number + _look_up(ends, ids) - 1 - draw.astype(own.dtype) % jnp.maximum(own, 1), ids)
+    def sums(slots: int, deal: Callable[[Array], Array]) -> tuple[Array, ...]:
+        def piece(take: Take, ids: Array) -> tuple[Array, list[Array]]:
+            values = terms(*(take(r, -1) for r in rows), *(_look_up(centre, ids) for centre in centres))
+            paired = len(values) == 2 and values[0].shape == values[1].shape and on_one_cpu()
+            return deal(ids), [lax.complex(*values)] if paired else list(values)  # two sums for one look-up
 
-    def evaluate(take: Callable[[Array, int], Array], ids: Array) -> tuple[Array, ...]:
-        return terms(*(take(r, -1) for r in rows), *(_look_up(centre, ids) for centre in centres))
+        tables = _scatter(piece, groups.ids, slots)
+        return (tables[0].real, tables[0].imag) if jnp.iscomplexobj(tables[0]) else tuple(tables)
 
-    shapes = jax.eval_shape(lambda: evaluate(lambda r, _: r, groups.ids))
-    paired = len(shapes) == 2 and shapes[0].shape == shapes[1].shape and on_one_cpu()  # two sums for one look-up
-    pack = lambda values: [lax.complex(*values)] if paired else list(values)
+    def crowded() -> tuple[Array, ...]:
+        ends = jnp.cumsum(extra)
 
-    def piece(take: Callable[[Array, int], Array], ids: Array, row: Array) -> tuple[Array, list[Array]]:
-        return lax.cond(crowded, deal, lambda ids, _: ids.astype(ends.dtype), ids.astype(ends.dtype), row), pack(
-            evaluate(take, ids)
-        )
+        def deal(ids: Array) -> Array:
+            # Golden-ratio hashing of the position, with which no period of the ids lines up.
+            draw = ((jnp.arange(len(ids), dtype=jnp.uint32) * jnp.uint32(2654435769)) >> 8).astype(ends.dtype)
+            own = _look_up(extra, ids)
+            return jnp.where(own > 0, number + _look_up(ends, ids) - 1 - draw % jnp.maximum(own, 1), ids)
 
-    tables = _scatter(piece, groups.ids, pack([jnp.zeros((*s.shape[:-1], number + spare), s.dtype) for s in shapes]))
-    owners = Runs.of(jnp.searchsorted(ends, jnp.arange(spare), side="right"), number)
-    sums = [table[..., :number] + owners.total(table[..., number:], 0) for table in tables]
-    return (sums[0].real, sums[0].imag) if paired else tuple(sums)
+        owners = Runs.of(jnp.searchsorted(ends, jnp.arange(spare), side="right"), number)
+        return tuple(table[..., :number] + owners.total(table[..., number:], 0) for table in sums(number + spare, deal))
+
+    return lax.cond(anywhere(extra > 0), crowded, lambda: sums(number, lambda ids: ids))
 
 
 @jax.tree_util.register_dataclass

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics import linalg
-from conjax._numerics.elementary import accumulate, accumulate_product, divide, epsilon, log1p
+from conjax._numerics.elementary import accumulate, accumulate_product, divide, epsilon, expand, log1p, total
 from conjax._numerics.gamma import log_gamma_mixture
 from conjax._numerics.kernels import anywhere, loop
 
@@ -44,9 +44,23 @@ def _compensated_cholesky(large: Array, small: Array, low: Array) -> Array:
     return loop(len(index), eliminate, (*accumulate(high, dropped, low), jnp.zeros_like(high)))[2]
 
 
-def is_resolved(root: Array, summed: Array) -> Array:
-    """Whether every pivot stands clear of rounding, in a matrix whose diagonal has `summed` from rounded scatters."""
-    noise = 32 * epsilon(root) * summed + (16 * epsilon(root)) ** 2 * (root * root).sum(-1)
+def add_spike(matrix: tuple[Array, Array], scatter: Array, weight: Array, gap: Array) -> tuple[Array, Array]:
+    """matrix + scatter + w g gᵀ, with its rounding error. A spike that dwarfs the rest is added exactly."""
+    plain = lambda: accumulate(*matrix, scatter + expand(weight, 2) * linalg.outer(gap, gap))
+
+    def exact() -> tuple[Array, Array]:
+        fixed = lax.stop_gradient(weight)  # its root has no derivative at 0
+        spike = jnp.sqrt(fixed)[..., None] * gap
+        high, low = accumulate(matrix[0], 0.0, scatter + expand(weight - fixed, 2) * linalg.outer(gap, gap))
+        return accumulate_product(high, low + matrix[1], spike[..., None], spike[..., None, :])
+
+    dwarfs = weight[..., None] * gap**2 > 8 * (linalg.diagonal(matrix[0]) + linalg.diagonal(scatter))
+    return lax.cond(anywhere(dwarfs), exact, plain)
+
+
+def is_resolved(root: Array, diagonal: Array, summed: Array) -> Array:
+    """Whether every pivot stands clear of rounding, in a matrix whose `diagonal` has `summed` from scatters."""
+    noise = 32 * epsilon(root) * summed + (16 * epsilon(root)) ** 2 * diagonal
     return (linalg.diagonal(root) ** 2 > noise).all(-1)
 
 
@@ -60,7 +74,7 @@ def log_wishart_mixture(
     """
     before, after = (cholesky_of_sum(scale[0], added, scale[1]) for added in (jnp.zeros_like(scale[0]), scatter))
     pivots, grown = linalg.diagonal(before) ** 2, linalg.diagonal(after) ** 2
-    grown *= jnp.where(is_resolved(after, linalg.diagonal(scatter)), 1.0, jnp.nan)[..., None]
+    grown *= jnp.where(is_resolved(after, linalg.diagonal(scale[0]), linalg.diagonal(scatter)), 1.0, jnp.nan)[..., None]
 
     def exact_growth() -> Array:
         relative = linalg.whiten(before, scatter)
@@ -77,4 +91,4 @@ def log_wishart_mixture(
         growth += grown * divide(shares, 1 + earlier)
     j = jnp.arange(scatter.shape[-1], dtype=scatter.dtype)
     mixtures = log_gamma_mixture((df[..., None] - j) / 2, pivots / 2, count[..., None] / 2, growth / 2)
-    return (mixtures - j / 2 * log1p(divide(growth, pivots))).sum(-1)
+    return total(mixtures - j / 2 * log1p(divide(growth, pivots)))

@@ -9,7 +9,7 @@ from jax import Array, lax
 from conjax._families.sequential import at_rows, is_fragile, refit_fragile, row_decay, row_order, select, tree_at_rows
 from conjax._numerics import linalg
 from conjax._numerics.elementary import expand, is_double
-from conjax._numerics.kernels import anywhere, like
+from conjax._numerics.kernels import anywhere, like, scan
 from conjax._regression.forecasts import moments, noise_at_rows, noise_in_units, predict
 from conjax._statistics.regression import Observations
 from conjax._statistics.rows import Rows
@@ -82,21 +82,13 @@ def _by_rows(prior: Any, rows: Rows, features: Array, variance: Array, discount:
 
     nothing = Observations.of(rows.map(lambda array, axes: lax.slice_in_dim(array, 0, 0, axis=-1 - axes)))._compressed()
     start = nothing if discount is not None else prior if rows.groups is None else _first_group(prior)
-    state, predictions = _scan(step, start, (order, starts))
+    state, predictions = scan(step, start, (order, starts))
     place = jnp.zeros_like(order).at[order].set(jnp.arange(rows.n))
     return state, _join(predictions)._map(lambda leaf, axes: jnp.take(leaf, place, axis=-1 - axes))
 
 
 def _first_group(prior: Any) -> Any:
     return prior._map(lambda leaf, axes: leaf if leaf.ndim == axes else jnp.take(leaf, 0, axis=-1 - axes))
-
-
-def _scan(step: Any, state: Any, items: Any) -> tuple[Any, Any]:
-    """`lax.scan`, with the state first given the batch axes that a step gives it."""
-    traced, first = jax.jit(step), jax.tree.map(lambda a: a[0], items)
-    for _ in range(2):  # the factor gains the axes of the data, then the projection those of the factor
-        state = like(state, traced.eval_shape(state, first)[0])
-    return lax.scan(traced, state, items)
 
 
 def _join(stacked: Any) -> Any:
@@ -138,5 +130,5 @@ def _by_blocks(prior: Any, rows: Rows) -> Any:
         unsafe = ~accurate | (linalg.diagonal(family.root) == 0).any(-1)
         return lax.cond(anywhere(unsafe), apart, lambda: like(together(), apart.eval_shape()))
 
-    predictions = _join(_scan(step, prior, jnp.arange(blocks))[1])
+    predictions = _join(scan(step, prior, jnp.arange(blocks))[1])
     return predictions._map(lambda leaf, axes: lax.slice_in_dim(leaf, 0, rows.n, axis=-1 - axes))

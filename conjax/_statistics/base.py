@@ -68,6 +68,10 @@ class Statistics(Tree):
         """The form that users see, whose shapes stay the same from one step of a loop to the next."""
         return self.broadcast_to(self.batch_shape)
 
+    def _flat(self) -> Self:
+        """The same members along one batch axis."""
+        return self._full()._map(lambda leaf, axes: leaf.reshape(-1, *leaf.shape[leaf.ndim - axes :]))
+
     def _is_valid(self) -> Array:
         """Whether the count is, which catches statistics that `jax.tree.map` or an optimiser has changed."""
         name = "count" if "count" in self._specs else "exposure"

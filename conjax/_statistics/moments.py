@@ -11,6 +11,7 @@ from conjax._core.inputs import Input, as_array, as_data, promote
 from conjax._core.tree import broadcast_batches, field, private
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
+from conjax._numerics.kernels import derivative_only
 from conjax._numerics.products import centred_products
 from conjax._numerics.sums import centre_weights
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
@@ -38,7 +39,7 @@ class _Centred(Statistics):
         super().__post_init__()
 
     def _outer(self, a: Array, b: Array) -> Array:
-        return linalg.symmetrize(linalg.outer(a, b)) if self._axes else a * b
+        return (linalg.outer(a, b) + linalg.outer(b, a)) / 2 if self._axes else a * b
 
     def _squares(self, scatter: Array) -> Array:
         return linalg.diagonal(scatter) if self._axes else scatter
@@ -62,7 +63,7 @@ class _Centred(Statistics):
         self = object.__new__(cls)
         offset = ratio(first, expand(weight, cls._axes))
         scatter = second - self._outer(first, offset)
-        constant = self._squares(scatter) < 16 * epsilon(second) * self._squares(second)
+        constant = self._squares(second) - first * offset < 16 * epsilon(second) * self._squares(second)
         return self._with(
             count=counts[0],
             scatter=self._zeroed(scatter, constant),
@@ -95,7 +96,8 @@ class _Centred(Statistics):
 
     def _within(self, gap: Array, keep: Array, per_weight: Array) -> Array:
         """The scatter, with the derivatives that `_first` carries."""
-        return self.scatter + self._outer(self._first, 2 * keep * gap - per_weight * self._first)
+        carried = lambda first, gap, keep, per_weight: self._outer(first, 2 * keep * gap - per_weight * first)
+        return self.scatter + derivative_only(carried, self._first, gap, keep, per_weight)
 
     def _merge(self, other: Self) -> Self:
         merged = self._plus(**{name: sum(other._pair(name)) for name in ("count", "_weight", "_log_variance")})
@@ -179,7 +181,7 @@ class Moments(_Centred):
         (x,), over, precision = rows.data, rows.over(), rows.precision
         counts, centre = rows.counts(over), over.centre(x, precision)
         if precision is None:
-            sums = over.total(lambda x, c: (x - c, (x - c) ** 2), (x,), (centre,))
+            sums = over.deviations(x, centre)
         else:
             sums = over.total(lambda x, w, c: (w * (x - c), w * (x - c) * (x - c)), (x, precision), (centre,))
         weight = counts[0] if rows.relative_variance is None else over.total(lambda w: (w,), (precision,))[0]

@@ -50,6 +50,7 @@ class Rows(NamedTuple):
     groups: Array | None = None
     num_groups: Any = None  # an int, held apart from the arrays when they cross into `jit`
     events: Any = None  # the number of event axes of each data argument
+    grouped: Any = None  # the `Grouped` for `groups`
     unmasked: Any = None  # these rows before cleaning, as a dropped row is still predicted
 
     @property
@@ -75,7 +76,7 @@ class Rows(NamedTuple):
         return jnp.ones((), self.data[0].dtype) if given is None else jnp.where(POSITIVE.contains(given), given, 1)
 
     def over(self) -> Whole | Grouped:
-        return Whole(self.n) if self.groups is None else Grouped.of(self.groups, self.num_groups)
+        return Whole(self.n) if self.groups is None else self.grouped
 
     def counts(self, over: Whole | Grouped) -> tuple[Array, Array]:
         """Σ w and Σ w ln r."""
@@ -228,11 +229,13 @@ def clean(rows: Rows, columns: tuple[Column, ...]) -> tuple[Rows, Array]:
     weights = rows.weights if keep is None or rows.weights is not None else jnp.ones((), data[0].dtype)
     weights = one("weights", weights, NON_NEGATIVE, 0)
     variance = one("relative_variance", rows.relative_variance, POSITIVE, 1)
-    groups, in_range = rows.groups, jnp.array(True)
+    groups, grouped, in_range = rows.groups, None, jnp.array(True)
     if groups is not None:
         ids = groups.astype(jnp.int32) if groups.dtype.itemsize < 4 else groups
         groups = jnp.clip(ids, 0, rows.num_groups - 1).astype(jnp.int32)
         message = f"`groups` must hold ids from 0 to {rows.num_groups - 1}, but holds {{}}. Mend the id, make more groups, or "
         ok = (ids >= 0) & (ids < rows.num_groups) | (False if keep is None else ~keep)
-        in_range = require(ok, message + "drop such rows with `where=`.", ids).all()
-    return rows._replace(data=data, weights=weights, relative_variance=variance, groups=groups), in_range
+        require(ok, message + "drop such rows with `where=`.", ids)
+        grouped = Grouped.of(ids if ids.dtype == jnp.int32 else jnp.where(ok, groups, -1), rows.num_groups)
+        in_range = grouped.counts.sum() == len(ids) if keep is None else ok.all()
+    return rows._replace(data=data, weights=weights, relative_variance=variance, groups=groups, grouped=grouped, unmasked=rows), in_range

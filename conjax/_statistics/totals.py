@@ -52,8 +52,11 @@ class Totals(Statistics):
 
     def _log_mixture(self, alpha: Array, beta: Array) -> Array:
         """The log evidence if each kind of event has a rate drawn from Gamma(alpha (..., k), beta)."""
-        mixture = log_poisson_mixture(alpha, beta[..., None], self.events, self.exposure[..., None], self._pivot)
-        return self.log_likelihood + mixture.sum(-1)
+        mixture = lambda alpha, k, beta, time: log_poisson_mixture(alpha, beta, k, time, poisson_pivot(k, time))
+        if alpha.shape[-1] > 2:
+            return self.log_likelihood + mixture(alpha, self.events, beta[..., None], self.exposure[..., None]).sum(-1)
+        kinds = zip(jnp.unstack(alpha, axis=-1), jnp.unstack(self.events, axis=-1), strict=True)  # quicker one by one
+        return self.log_likelihood + sum(mixture(*kind, beta, self.exposure) for kind in kinds)
 
     def _merge(self, other: Self) -> Self:
         whole = self._plus(events=other.events, exposure=other.exposure)
