@@ -33,7 +33,10 @@ def evidence_first(condition):
 def scalar(size):
     x, prior = normal(size(200_000), 32), cj.NormalGamma(*START)
     rivals = {
-        "JAX": partial(jax.jit(lambda prior, x: plain.normal_gamma(prior, *plain.moments(x))), jnp.array(START)),
+        "JAX": partial(
+            jax.jit(jax.vmap(lambda prior, x: plain.normal_gamma(prior, *plain.moments(x)), (None, 0))),
+            jnp.array(START),
+        ),
         "NumPy": lambda _: plain.normal_gamma(START, *plain.moments(x), np, lambda a: float(special.gammaln(a))),
     }
     ours = jax.jit(evidence_first(prior.condition))

@@ -22,6 +22,12 @@ from conjax._numerics.elementary import expand
 F = TypeVar("F", bound=Callable[..., Any])
 
 _requirements: ContextVar[list[tuple[str, Array, Any]] | None] = ContextVar("requirements", default=None)
+_explaining = ContextVar("explaining", default=False)
+
+
+def is_explaining() -> bool:
+    """Whether this trace is looking for a failed requirement, and so must keep them all out of loops."""
+    return _explaining.get()
 
 
 def is_concrete(tree: Any) -> bool:
@@ -83,8 +89,12 @@ def _run(function: Callable[..., Any], *args: Any) -> tuple[Any, Array]:
 
 
 def _diagnose(function: Callable[..., Any], *args: Any) -> dict[tuple[int, str], Any]:
-    with quietly() as recorded:
-        function(*args)
+    token = _explaining.set(True)
+    try:
+        with quietly() as recorded:
+            function(*args)
+    finally:
+        _explaining.reset(token)
     return {(i, message): _first_offence(ok, held) for i, (message, ok, held) in enumerate(recorded) if ok.size}
 
 

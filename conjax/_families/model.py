@@ -4,20 +4,20 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, Unpack
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from conjax._core.checks import checked, quietly, require, spoil
+from conjax._core.checks import checked, is_explaining, quietly, require, spoil
 from conjax._core.domains import PROBABILITY
 from conjax._core.inputs import Input, as_array, cast_to, float_dtype
 from conjax._core.tree import Spec, Tree, broadcast_batches
 from conjax._families import sequential
-from conjax._numerics.kernels import map_in_pieces, on_one_cpu
+from conjax._numerics.kernels import batch_kernel, map_in_pieces, on_one_cpu, unless_differentiated
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Column, DataKeywords, Rows, check_shapes, clean, count_groups, read
 
-import os
-_PIECE = int(os.environ.get('PC',8192))
+_PIECE = 2**15
 
 
 class Model(Tree):
@@ -35,6 +35,7 @@ class Model(Tree):
     _columns: ClassVar[tuple[Column, ...]]
     _statistics: ClassVar[type[Statistics]]
     _is_gaussian: ClassVar[bool] = True
+    _has_matrices: ClassVar[bool] = False
     _needs_batched_data: ClassVar[bool] = True
 
     def update(self, *data: Input, **keywords: Unpack[DataKeywords]) -> Any:
@@ -161,7 +162,26 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     cleaned, in_range = clean(rows, model._columns)
     if action in (_leave_one_out, _one_step_ahead):
         return action(model, cleaned, valid & in_range, *extra)
+    if (
+        model._has_matrices
+        and rows.groups is None
+        and action in (_update, _log_evidence, _condition)
+        and not is_explaining()
+    ):
+        return _in_cache(action, model, cleaned, valid)
     return action(model, model._summarise(cleaned), valid & in_range, *extra)
+
+
+def _in_cache(action: Callable[..., Any], model: Model, rows: Rows, valid: Array) -> Any:
+    """Take a large batch through the whole action a block at a time, so that its many temporaries stay in cache."""
+
+    def plain(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
+        with quietly():
+            return action(model, model._summarise(Rows(*arrays, events=rows.events)), valid)
+
+    model_axes = jax.tree.structure(model).unflatten(len(event) for _, _, event in model._items())
+    blocked = batch_kernel(model_axes, (tuple(1 + axes for axes in rows.events), 1, 1), 0, blocked=True)(plain)
+    return unless_differentiated(blocked, plain)(model, rows[:3], valid)
 
 
 _compiled = checked(_dispatch, static=2)
@@ -191,7 +211,7 @@ def _update(model: Model, statistics: Any, valid: Array) -> Tree:
 def _log_evidence(model: Model, statistics: Any, valid: Array) -> Array:
     ok = usable(statistics, valid) & model._has_evidence()
     members = math.prod(statistics.batch_shape) if isinstance(statistics, Statistics) else 0
-    if members < 2 * _PIECE or model.batch_shape or not on_one_cpu() or "d" in statistics._sizes():
+    if members < 2 * _PIECE or model.batch_shape or not on_one_cpu() or model._has_matrices:
         return spoil(model._log_evidence(statistics), ok)
     with quietly():  # one prior for a large batch: keep the temporaries, and those of the gradient, in cache
         values = map_in_pieces(lambda model, part: model._log_evidence(part), model, statistics._flat(), _PIECE)

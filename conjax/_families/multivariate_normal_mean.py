@@ -27,6 +27,7 @@ class MultivariateNormalMean(GaussianFamily):
 
     _columns = (Column("x", "d"),)
     _statistics = VectorMoments
+    _has_matrices = True
     _parameters = Mean
     _propriety = "a finite `covariance`"
 

@@ -34,6 +34,7 @@ class _MeanAndMatrix(GaussianFamily):
 
     _columns = (Column("x", "d"),)
     _statistics = VectorMoments
+    _has_matrices = True
     _propriety = "a proper prior, or more than d observations that span all d dimensions to the precision of floats"
 
     @classmethod
@@ -63,7 +64,11 @@ class _MeanAndMatrix(GaussianFamily):
         return require_df(self.df, self._arguments()[-1], self._psi)
 
     def _is_proper(self) -> Array:
-        return (self.kappa > 0) & (self.df > self.loc.shape[-1] - 1) & is_resolved(self._root(), linalg.diagonal(self._psi), self._summed)
+        return (
+            (self.kappa > 0)
+            & (self.df > self.loc.shape[-1] - 1)
+            & is_resolved(self._root(), linalg.diagonal(self._psi), self._summed)
+        )
 
     def _increment(self, statistics: VectorMoments) -> tuple[Array, tuple[Array, Array]]:
         """Ψ' − Ψ, as the scatter S and the spike (w, g) of w g gᵀ, for the gap g between the means."""

@@ -173,7 +173,9 @@ def newton(expand: Callable[[Array, Array], Local], start: Array, terrain: Terra
 
     def unfinished(state: _State) -> Array:
         here = state.here
-        going = ((here.gain > tolerance) & ~_nearly_there(here) | here.escaping) & (state.idle < jnp.where(here.gain < 1e-5, 3, 16))
+        going = ((here.gain > tolerance) & ~_nearly_there(here) | here.escaping) & (
+            state.idle < jnp.where(here.gain < 1e-5, 3, 16)
+        )
         return (state.steps == 0) | (going & (state.steps <= max_steps))
 
     zero, zeros, no = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.array(False)

@@ -43,7 +43,7 @@ def ratio(a: ArrayLike, b: ArrayLike) -> Array:
 @jax.custom_jvp
 def log(x: ArrayLike) -> Array:
     """ln x, with higher derivatives that stay in range."""
-    return _double_log(jnp.asarray(x), None) if _has_slow_log(x) else jnp.log(x)
+    return _series_log(jnp.asarray(x), None) if is_double(x) and _is_bulk(x) else jnp.log(x)
 
 
 log.defjvps(lambda dx, _, x: dx * divide(1.0, x))
@@ -51,25 +51,27 @@ log.defjvps(lambda dx, _, x: dx * divide(1.0, x))
 
 @jax.custom_jvp
 def log1p(x: Array) -> Array:
-    return _double_log(1 + x, x) if _has_slow_log(x) else jnp.log1p(x)
+    return _series_log(1 + x, x) if _is_bulk(x) else jnp.log1p(x)
 
 
 log1p.defjvps(lambda dx, _, x: dx * divide(1.0, 1 + x))
 
 
-def _has_slow_log(x: ArrayLike) -> bool:
-    """On a CPU, XLA takes float64 logarithms one at a time, at a third of the speed of a vectorised series."""
-    return is_double(x) and jnp.size(x) >= 2048 and jax.default_backend() == "cpu"
+def _is_bulk(x: ArrayLike) -> bool:
+    """On a CPU, a series is three times as quick as XLA's log1p, and as its float64 log. It is slower to compile."""
+    return jnp.size(x) >= 4096 and jax.default_backend() == "cpu"
 
 
-def _double_log(x: Array, less_one: Array | None) -> Array:
+def _series_log(x: Array, less_one: Array | None) -> Array:
     """ln x = e ln 2 + 2 atanh((m − 1) / (m + 1)), for x = 2^e m with m between 1/√2 and √2."""
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52
-    fraction = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64) - 1
+    integer, digits = (jnp.int64, 52) if is_double(x) else (jnp.int32, 23)
+    bits = lax.bitcast_convert_type(x, integer)
+    exponent = (bits - lax.bitcast_convert_type(jnp.array(0.5**0.5, x.dtype), integer)) >> digits
+    fraction = lax.bitcast_convert_type(bits - (exponent << digits), x.dtype) - 1
     fraction = fraction if less_one is None else jnp.where(exponent == 0, less_one, fraction)
     s = fraction / (2 + fraction)
-    value = exponent.astype(jnp.int32).astype(x.dtype) * math.log(2) + s * polynomial([2 / k for k in range(1, 23, 2)], s * s)
+    series = s * polynomial([2 / (2 * k + 1) for k in range(digits // 5 + 1)], s * s)
+    value = exponent.astype(jnp.int32).astype(x.dtype) * math.log(2) + series
     return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
 
 

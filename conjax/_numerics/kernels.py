@@ -63,12 +63,10 @@ def _in_blocks(function: Callable[..., Any], rank: int, *args: Any) -> Any:
         return function(*args)
     axis, length = batch.index(max(batch)), max(batch)
     pieces = min(length, sum(a.nbytes for a in leaves if a.shape[axis] > 1) // CACHE_BYTES)
-    if pieces < 2:
+    if pieces < 2 or sum(a.nbytes for a in leaves if a.shape[axis] == 1) > CACHE_BYTES // 16:
         return function(*args)
     size = _piece_size(length, pieces)
-    cut = lambda start: jax.tree.map(
-        lambda a: window(a, start, size, axis) if a.shape[axis] > 1 else a, args
-    )
+    cut = lambda start: jax.tree.map(lambda a: window(a, start, size, axis) if a.shape[axis] > 1 else a, args)
     piece = jax.jit(function)
     shapes = piece.eval_shape(*cut(0))
     if any(s.shape[axis] != size for s in jax.tree.leaves(shapes)):
@@ -99,7 +97,9 @@ def _apart(function: Callable[..., Any], start: Array, *args: Any) -> Any:
     """`function(*args)`, in a branch that is always taken, so that XLA fuses none of it with the slicing around it."""
     traced = jax.jit(function)
     types = traced.eval_shape(*args)
-    return lax.cond(start >= 0, traced, lambda *_: jax.tree.map(lambda t: like(jnp.zeros((), t.dtype), t), types), *args)
+    return lax.cond(
+        start >= 0, traced, lambda *_: jax.tree.map(lambda t: like(jnp.zeros((), t.dtype), t), types), *args
+    )
 
 
 def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any, size: int) -> Array:
@@ -110,7 +110,12 @@ def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: A
 
     def pieces(shared: Any, members: Any) -> Array:
         leaf = jax.tree.leaves(members)[0]
-        one = jax.checkpoint(lambda shared, start: _apart(function, start, shared, jax.tree.map(lambda a: window(a, start, size, 0), members)), prevent_cse=False)
+        one = jax.checkpoint(
+            lambda shared, start: _apart(
+                function, start, shared, jax.tree.map(lambda a: window(a, start, size, 0), members)
+            ),
+            prevent_cse=False,
+        )
         whole, rest = divmod(len(leaf), size)
         values = lax.map(lambda start: one(shared, start), size * jnp.arange(whole + 1))
         return jnp.concatenate([values[:-1].ravel(), values[-1, size - rest :]])  # the last piece is clamped
@@ -185,6 +190,13 @@ def with_derivative_of(smooth: Callable[..., Any]) -> Callable[[Callable[..., An
         return wrapped
 
     return decorate
+
+
+def unless_differentiated(tuned: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`tuned`, which gives way to `plain` altogether under differentiation."""
+    wrapped = jax.custom_jvp(tuned)
+    wrapped.defjvp(functools.partial(_jvp_where_moving, plain), symbolic_zeros=True)
+    return wrapped
 
 
 def derivative_only(function: Callable[..., Array], *args: Array) -> Array:

@@ -108,6 +108,12 @@ def absorb(factor: Factor, design: Design, gram: Array | None = None) -> tuple[F
 def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor, Array]:
     if not factor.root.size or (design.runs is None and design.features.shape[-2] <= 2):
         return reflect(factor, design)
+    if (
+        gram is None
+        and factor.root.shape[-1] > max(512, 2 * design.features.shape[-2])
+        and _suits_lapack(factor, design)
+    ):
+        return _by_lapack(factor, design)  # for few rows the Gram matrix saves little, and is rarely accurate
     finish, accurate = _by_gram(factor, design, gram)
     careful = jax.jit(lambda: _by_lapack(factor, design) if _suits_lapack(factor, design) else reflect(factor, design))
     types = careful.eval_shape()

@@ -11,7 +11,7 @@ from jax import Array, lax
 from conjax._numerics import linalg
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
-from conjax._numerics.sums import Alone, Packing, Runs, centre_values, centre_weights
+from conjax._numerics.sums import Alone, Packing, Runs, centre_values, centre_weights, fused_sums
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -67,9 +67,22 @@ def _plain(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     return centre, *_sums(x, weights, centre)
 
 
+def _narrow(x: Array) -> tuple[Array, Array, Array]:
+    """With up to three columns, one fused pass for all the sums is four times as quick as a matrix product."""
+    columns, d = jnp.unstack(x, axis=-1), x.shape[-1]
+    centres = [total / x.shape[-2] for total in fused_sums(*columns)]
+    centred = [column - centre[..., None] for column, centre in zip(columns, centres, strict=True)]
+    pairs = [(i, j) for i in range(d) for j in range(i + 1)]
+    sums = fused_sums(*(centred[i] * centred[j] for i, j in pairs), *centred)
+    rows = [jnp.stack([sums[pairs.index((max(i, j), min(i, j)))] for j in range(d)], -1) for i in range(d)]
+    return jnp.stack(centres, -1), jnp.stack(sums[len(pairs) :], -1), jnp.stack(rows, -2)
+
+
 @with_derivative_of(_plain)
 @batch_kernel(2, 1, blocked=True)
 def _tuned(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    if weights is None and x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu():
+        return _narrow(x)
     if (size := piece_rows(x)) is None:
         return _plain(stored(x.mT).mT, weights)
     centre = centre_of(x, weights, Alone())

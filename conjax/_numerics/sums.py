@@ -27,7 +27,7 @@ def _plain_sums(*terms: Array) -> tuple[Array, ...]:
 
 
 @with_derivative_of(_plain_sums)
-def _fused_sums(*terms: Array) -> tuple[Array, ...]:
+def fused_sums(*terms: Array) -> tuple[Array, ...]:
     """Several sums in one pass, with none of the terms stored."""
     zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
     return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,))
@@ -56,7 +56,7 @@ class Whole(NamedTuple):
         """Sum each of `terms(*rows, *centres)`, where `centres` hold one value per sum and not per row."""
         values = terms(*rows, *(centre[..., None] for centre in centres))
         fuse = len(values) > 1 and 1 < self.n <= _RUN and len({v.shape for v in values}) == 1 and on_one_cpu()
-        return _fused_sums(*values) if fuse else _plain_sums(*values)
+        return fused_sums(*values) if fuse else _plain_sums(*values)
 
     def deviations(self, x: Array, centre: Array) -> tuple[Array, ...]:
         """Σ (x − centre) and Σ (x − centre)², for the `centre` of unweighted rows."""
@@ -148,7 +148,9 @@ def _scatter(terms: Callable[[Take, Array], tuple[Array, list[Array]]], ids: Arr
     return fold_rows(add, tables, len(ids), _CHUNK) if in_pieces else add(tables, everything, True)
 
 
-def _spread_total(groups: Grouped, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[Array, ...]:
+def _spread_total(
+    groups: Grouped, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...]
+) -> tuple[Array, ...]:
     """Group sums in which a large group is dealt out over extra slots, one per `_RUN` rows, and summed twice."""
     number, spare, extra = groups.number, len(groups.ids) // _RUN, groups.counts // _RUN
 

@@ -61,6 +61,7 @@ class Regression(RegressionModel, Family):
 
     _covariance_name: ClassVar[str] = "covariance_ratio"
     _has_outputs: ClassVar[bool] = False
+    _has_matrices = True
     _generates_init = False
 
     root: Array = field(REAL, "qq", running=True)

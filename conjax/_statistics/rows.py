@@ -238,4 +238,6 @@ def clean(rows: Rows, columns: tuple[Column, ...]) -> tuple[Rows, Array]:
         require(ok, message + "drop such rows with `where=`.", ids)
         grouped = Grouped.of(ids if ids.dtype == jnp.int32 else jnp.where(ok, groups, -1), rows.num_groups)
         in_range = grouped.counts.sum() == len(ids) if keep is None else ok.all()
-    return rows._replace(data=data, weights=weights, relative_variance=variance, groups=groups, grouped=grouped, unmasked=rows), in_range
+    return rows._replace(
+        data=data, weights=weights, relative_variance=variance, groups=groups, grouped=grouped, unmasked=rows
+    ), in_range
