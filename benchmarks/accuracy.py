@@ -112,6 +112,5 @@ if __name__ == "__main__":
     for group in (strong_prior, offsets, regressions, distributions):
         for name, truth, ours, textbook, peers in group():
             error = lambda value, truth=truth: f"{float(abs(float(value) / truth - 1)):.0e}"
-            print(
-                f"| {name} | {error(ours)} | {error(textbook)} | {', '.join(f'{error(v)} {k}' for k, v in peers.items())} |"
-            )
+            others = ", ".join(f"{error(value)} {peer}" for peer, value in peers.items())
+            print(f"| {name} | {error(ours)} | {error(textbook)} | {others} |")

@@ -66,7 +66,8 @@ def run(contest: Contest, seconds: float = 0.5) -> Result:
 
 def print_header() -> None:
     print(
-        f"jax {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n"
+        f"jax {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}",
+        f"with {os.cpu_count()} cores\n",
     )
     print("| Workload | conjax, ms | Plain JAX | Libraries | First call, s | Peak, MB |\n|---|--:|--:|---|--:|--:|")
 

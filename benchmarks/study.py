@@ -1,6 +1,6 @@
 """How often `maximize_evidence` finds the optimum in float32, and how often it wrongly says that it has.
 
-    python benchmarks/study.py [problems per kind and size, default 20] [kinds]
+    python benchmarks/study.py [problems per kind and size, default 22] [kinds]
 
 Each problem has random hyperparameters, observations scaled by 1e-6 to 1e6, and a random start. The judge is SciPy's
 L-BFGS-B in float64 on the same rounded data, from the fit's answer, from the truth and from two random points near it.
@@ -182,7 +182,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     repeats, everything = int(sys.argv[1]) if len(sys.argv) > 1 else 22, []
     print(
-        "| Kind | Problems | Solved | Wrongly converged | Not converged | Worst, nats | Median steps |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Kind | Problems | Solved | Wrongly converged | Not converged | Worst, nats | Median steps |"
+        "\n|---|--:|--:|--:|--:|--:|--:|"
     )
 
     def report(name, results):
@@ -197,6 +198,4 @@ if __name__ == "__main__":
             report(kind.__name__.replace("_", " "), results)
     report("all", everything)
     if leads := [lead for _, _, lead, _ in everything if not np.isnan(lead)]:
-        print(
-            f"\nARD's evidence less that of scikit-learn's penalties: least {min(leads):.2g}, median {np.median(leads):.2g}"
-        )
+        print(f"\nARD's lead over scikit-learn, in nats: least {min(leads):.2g}, median {np.median(leads):.2g}")

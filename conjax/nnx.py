@@ -161,7 +161,7 @@ class RegressionHead(Head):
     ) -> None:
         p, k = in_features, out_features
         if prior is None and k is None:
-            prior = cj.Ridge(1.0, noise_variance=cj.InverseGamma(1.0, 1.0))  # type: ignore[arg-type]
+            prior = cj.Ridge(1.0, noise_variance=cj.InverseGamma(1.0, 1.0))
             tune = ("penalty", "noise_variance.beta") if tune is None else tune
         elif prior is None and k is not None:
             prior = cj.NormalInverseWishartRegression.from_covariance(
@@ -214,7 +214,7 @@ class ClassificationHead(Head):
         if not concentration > 0:
             raise ValueError(f"`concentration` must be positive, but is {concentration}.")
         if prior is None:
-            prior = cj.NormalInverseWishart(jnp.zeros(d), 1.0, 2.0 * d + 1, d * jnp.eye(d))  # type: ignore[arg-type, call-arg]
+            prior = cj.NormalInverseWishart(jnp.zeros(d), 1.0, 2.0 * d + 1, d * jnp.eye(d))
         self.num_classes, self.concentration = num_classes, concentration
         super().__init__(prior, tune, (jnp.zeros((1, d)), jnp.zeros(1, int)))
 

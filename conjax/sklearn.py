@@ -109,7 +109,7 @@ def _bounded(prior: Any, statistics: cj.RegressionMoments) -> Any:
     scatter = residual + np.sum(np.asarray(statistics.projection) ** 2)
     if residual > 1e-20 * scatter:
         return prior
-    vague = cj.InverseGamma(1e-8, float(1e-12 * (scatter or 1)))  # type: ignore[arg-type]
+    vague = cj.InverseGamma(1e-8, float(1e-12 * (scatter or 1)))
     return dataclasses.replace(prior, noise_variance=vague)
 
 

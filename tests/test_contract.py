@@ -44,8 +44,8 @@ def test_evidence_posterior_and_samples_obey_bayes_rule(case):
     covered = ((table["lower"] < flat) & (flat < table["upper"])).mean(0)[np.isfinite(table["lower"])]
     assert np.all(np.abs(covered - 0.8) < 0.015)
     mode = jax.tree.map(np.asarray, posterior.mode)
-    for step in (-0.01, 0.01):
-        assert posterior.log_prob(jax.tree.map(lambda m, p: m + step * (p - m), mode, point)) < posterior.log_prob(mode)  # noqa: B023
+    nearby = lambda step: jax.tree.map(lambda m, p: m + step * (p - m), mode, point)
+    assert max(posterior.log_prob(nearby(step)) for step in (-0.01, 0.01)) < posterior.log_prob(mode)
 
 
 def test_weights_masks_groups_and_variances_together(case, rng):
@@ -99,7 +99,17 @@ def test_forgetting(name):
     assert_close(log_density(case, case.prior.one_step_ahead(*case.data, discount=0.7)), after - before)
 
 
-@pytest.mark.parametrize("name", ["NormalMean", "NormalGamma", "NormalInverseWishart", "MultivariateNormalMean", "NormalInverseGammaRegression", "BetaProbability"])  # fmt: skip
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NormalMean",
+        "NormalGamma",
+        "NormalInverseWishart",
+        "MultivariateNormalMean",
+        "NormalInverseGammaRegression",
+        "BetaProbability",
+    ],
+)
 def test_derivatives_through_a_merge_with_a_weightless_part(name):
     case, start = case_of(name), np.r_[0, 0, 0, np.linspace(0.5, 2, ROWS - 3)]
 

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.float32
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page, tmp_path, monkeypatch):
+    if page.stem == "layers":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # a new JAX can be ahead of the newest Flax
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(SNIPPET.findall(page.read_text("utf-8"))), page.name, "exec"), {"__name__": __name__})
 

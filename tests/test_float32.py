@@ -41,9 +41,8 @@ def test_scalar_evidence_and_gradient(rng, alpha, offset, unit):
     value, gradient = evidence_and_gradient(fields, x)
     exact = lambda *fields: exact_evidence(x, *fields)
     point, scales = [mp.mpf(v) for v in fields], np.r_[unit, fields[1:]]
-    slopes = [
-        mp.diff(lambda t: exact(*(p + t * scales[i] * (i == j) for j, p in enumerate(point))), 0) for i in range(4)
-    ]
+    along = lambda i: lambda t: exact(*(p + t * scales[i] * (i == j) for j, p in enumerate(point)))
+    slopes = [mp.diff(along(i), 0) for i in range(4)]
     assert_close(value, float(exact(*point)), rtol=3e-6)
     assert_close(gradient * scales, np.array(slopes, float), rtol=1e-4, atol=1e-5)
 

@@ -18,7 +18,9 @@ def _unbox(name: str, objects: np.ndarray) -> np.ndarray:
     """Floats from an array of Python objects, with NaN for the missing ones."""
     for kind in set(map(type, objects.flat)):
         if kind.__name__ == "NAType":  # pandas' missing value, without importing pandas
-            objects = np.where(np.frompyfunc(isinstance, 2, 1)(objects, kind), None, objects)
+            objects = np.array([None if type(item) is kind else item for item in objects.flat], object).reshape(
+                objects.shape
+            )
         elif issubclass(kind, complex) or not issubclass(kind, numbers.Number | np.bool_ | type(None)):
             raise _not_numeric(name, next(item for item in objects.flat if type(item) is kind))
     return objects.astype(float)

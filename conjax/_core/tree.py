@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,20 @@ from jax import Array
 
 from conjax._core.checks import checked, is_concrete, require, shield, spoil_events
 from conjax._core.domains import Domain
-from conjax._core.inputs import as_array, as_field, promote
+from conjax._core.inputs import Input, as_array, as_field, promote
 from conjax._numerics.elementary import accumulate, expand
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Leaf:
+    """For type checkers: a field that takes any `Input`, and holds an array."""
+
+    def __get__(self, tree: object, owner: object = None) -> Array:
+        raise NotImplementedError
+
+    def __set__(self, tree: object, value: Input) -> None:
+        raise NotImplementedError
 
 
 class Spec(NamedTuple):
@@ -38,16 +48,21 @@ def field(domain: Domain, event: str = "", *, default: Any = dataclasses.MISSING
     return dataclasses.field(default=default, metadata={"spec": Spec(domain, event, **spec)})
 
 
-def private(event: str = "", *, init: bool = False, **spec: Any) -> Any:
-    """A leaf that the constructor does not take. It is `None` unless `_complete` sets it."""
-    return dataclasses.field(init=init, repr=False, default=None, metadata={"spec": Spec(None, event, **spec)})
+def private(event: str = "", *, init: Literal[False] = False, replaceable: bool = False, **spec: Any) -> Any:
+    """A leaf that users do not give, and is `None` until it is set. `dataclasses.replace` keeps a `replaceable` one."""
+    return dataclasses.field(init=replaceable, repr=False, default=None, metadata={"spec": Spec(None, event, **spec)})
+
+
+def hidden(default: Any, *, init: Literal[False] = False) -> Any:
+    """A static field that users do not give."""
+    return dataclasses.field(init=init, repr=False, default=default)
 
 
 class BatchIndexError(IndexError, ValueError):
     """An index outside the batch."""
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field, private))
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field, private, hidden))
 class Tree:
     """Subclasses are frozen dataclasses and PyTrees, whose leaves are batch axes followed by event axes.
 

@@ -6,7 +6,7 @@ from jax import Array, lax
 from conjax._core.checks import spoil
 from conjax._core.domains import POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.base import Distribution, Shape, as_shape, formula, sampler
 from conjax._distributions.scalar import ScalarDistribution, on_support
 from conjax._numerics import draws, tails
@@ -30,7 +30,7 @@ def _sum_of_others(values: Array) -> Array:
 class Dirichlet(Distribution):
     """The distribution of k probabilities that sum to 1: p(x) ∝ ∏ xᵢ^(αᵢ − 1), for `concentration` α (..., k)."""
 
-    concentration: Array = field(POSITIVE, "k")
+    concentration: Leaf = field(POSITIVE, "k")
 
     @formula
     def log_prob(self, x: Input) -> Array:
@@ -82,8 +82,8 @@ class Dirichlet(Distribution):
 class Beta(ScalarDistribution):
     """The distribution of a probability: p(x) ∝ x^(α − 1) (1 − x)^(β − 1)."""
 
-    alpha: Array = field(POSITIVE)
-    beta: Array = field(POSITIVE)
+    alpha: Leaf = field(POSITIVE)
+    beta: Leaf = field(POSITIVE)
 
     def _as_dirichlet(self) -> Dirichlet:
         return Dirichlet._make(jnp.stack(jnp.broadcast_arrays(self.alpha, self.beta), -1))

@@ -7,7 +7,7 @@ from jax import Array, lax
 from conjax._core.checks import spoil
 from conjax._core.domains import POSITIVE, Domain
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.base import Distribution, Shape, formula, sampler
 from conjax._distributions.beta import Beta, Dirichlet, check_categories
 from conjax._distributions.gamma import Gamma
@@ -36,8 +36,8 @@ def _smaller_tail(below: Array, above: Array) -> tuple[Array, Array]:
 class NegativeBinomial(ScalarDistribution):
     """A Poisson count whose mean is `Gamma(alpha, beta)`. In SciPy it is `nbinom(alpha, beta / (1 + beta))`."""
 
-    alpha: Array = field(POSITIVE)
-    beta: Array = field(POSITIVE)
+    alpha: Leaf = field(POSITIVE)
+    beta: Leaf = field(POSITIVE)
 
     def _log_prob(self, x: Array) -> Array:
         possible = _is_count(x)
@@ -89,9 +89,9 @@ class BetaBinomial(ScalarDistribution):
     Tail probabilities and quantiles are sums, which take time in proportion to `trials` at worst, and little memory.
     """
 
-    trials: Array = field(COUNT)
-    alpha: Array = field(POSITIVE)
-    beta: Array = field(POSITIVE)
+    trials: Leaf = field(COUNT)
+    alpha: Leaf = field(POSITIVE)
+    beta: Leaf = field(POSITIVE)
 
     def _log_prob(self, x: Array) -> Array:
         possible = _is_count(x) & (x <= self.trials)
@@ -135,8 +135,8 @@ class BetaBinomial(ScalarDistribution):
 class DirichletMultinomial(Distribution):
     """The counts in k categories from `trials` trials whose common probabilities are `Dirichlet(concentration)`."""
 
-    trials: Array = field(COUNT)
-    concentration: Array = field(POSITIVE, "k")
+    trials: Leaf = field(COUNT)
+    concentration: Leaf = field(POSITIVE, "k")
 
     @formula
     def log_prob(self, x: Input) -> Array:

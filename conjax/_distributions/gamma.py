@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.domains import POSITIVE
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.base import Shape, formula, sampler
 from conjax._distributions.scalar import ScalarDistribution, on_support
 from conjax._numerics import draws, tails
@@ -22,8 +22,8 @@ def _moment(numerator: Array, margin: Array) -> Array:
 class Gamma(ScalarDistribution):
     """The gamma distribution with shape `alpha` and rate `beta`: p(x) ∝ x^(α − 1) exp(−βx)."""
 
-    alpha: Array = field(POSITIVE)
-    beta: Array = field(POSITIVE)
+    alpha: Leaf = field(POSITIVE)
+    beta: Leaf = field(POSITIVE)
 
     def _log_prob(self, x: Array) -> Array:
         return log_gamma_density(self.alpha, self.beta, x)
@@ -112,8 +112,8 @@ class _InverseGamma(ScalarDistribution):
 class InverseGamma(_InverseGamma):
     """The reciprocal of a `Gamma(alpha, beta)` variable: p(x) ∝ x^(−α − 1) exp(−β / x)."""
 
-    alpha: Array = field(POSITIVE)
-    beta: Array = field(POSITIVE)
+    alpha: Leaf = field(POSITIVE)
+    beta: Leaf = field(POSITIVE)
 
     def _shape_and_scale(self) -> tuple[Array, Array]:
         return self.alpha, self.beta
@@ -122,8 +122,8 @@ class InverseGamma(_InverseGamma):
 class ScaledInverseChiSquared(_InverseGamma):
     """df · scale_squared / χ²(df), which is `InverseGamma` with α = df / 2 and β = df · scale_squared / 2."""
 
-    df: Array = field(POSITIVE)
-    scale_squared: Array = field(POSITIVE)
+    df: Leaf = field(POSITIVE)
+    scale_squared: Leaf = field(POSITIVE)
 
     def _shape_and_scale(self) -> tuple[Array, Array]:
         return self.df / 2, self.df / 2 * self.scale_squared
@@ -135,8 +135,8 @@ class Lomax(ScalarDistribution):
     `alpha` is its shape and `beta` its scale.
     """
 
-    alpha: Array = field(POSITIVE)
-    beta: Array = field(POSITIVE)
+    alpha: Leaf = field(POSITIVE)
+    beta: Leaf = field(POSITIVE)
 
     def _log_growth(self, x: Array) -> Array:
         """ln(1 + x / β), for finite x ≥ 0, even if the ratio overflows."""

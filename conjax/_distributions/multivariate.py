@@ -1,6 +1,5 @@
 """The multivariate normal and t distributions, and the matrix t."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -12,7 +11,7 @@ from jax import Array
 from conjax._core.checks import require, spoil_events
 from conjax._core.domains import DEFINITE, POSITIVE, REAL
 from conjax._core.inputs import Input
-from conjax._core.tree import field, private
+from conjax._core.tree import Leaf, field, hidden, private
 from conjax._distributions.base import Distribution, Shape, as_shape, formula, sampler
 from conjax._distributions.gamma import Gamma
 from conjax._distributions.normal import Normal, StudentT
@@ -34,7 +33,7 @@ class _Scaled(Distribution):
     # A triangular root of that matrix, where a family had one: it is cheaper, and has twice the digits.
     # A zero on its diagonal is a coordinate that is fixed.
     _root: Array = private("dd")
-    _upper: bool = dataclasses.field(default=False, init=False, repr=False)
+    _upper: bool = hidden(False)
 
     @property
     def _matrix(self) -> Array:
@@ -172,8 +171,8 @@ class _Elliptical(_Scaled):
 class MultivariateNormal(_Elliptical):
     """The Gaussian distribution of a vector."""
 
-    loc: Array = field(REAL, "d")
-    covariance: Array = field(DEFINITE, "dd")
+    loc: Leaf = field(REAL, "d")
+    covariance: Leaf = field(DEFINITE, "dd")
 
     _matrix_name = "covariance"
 
@@ -193,9 +192,9 @@ class MultivariateNormal(_Elliptical):
 class MultivariateStudentT(_Elliptical):
     """loc + z / √u, with z ~ N(0, scale_matrix) and u ~ Gamma(df/2, rate df/2)."""
 
-    df: Array = field(POSITIVE)
-    loc: Array = field(REAL, "d")
-    scale_matrix: Array = field(DEFINITE, "dd")
+    df: Leaf = field(POSITIVE)
+    loc: Leaf = field(REAL, "d")
+    scale_matrix: Leaf = field(DEFINITE, "dd")
 
     _matrix_name = "scale_matrix"
 
@@ -231,10 +230,10 @@ class MatrixStudentT(_Scaled):
     It is MatrixNormal(loc, row_scale, Σ) with Σ ~ InverseWishart(df + k − 1, df · column_scale).
     """
 
-    df: Array = field(POSITIVE)
-    loc: Array = field(REAL, "dk")
-    row_scale: Array = field(DEFINITE, "dd")
-    column_scale: Array = field(DEFINITE, "kk")
+    df: Leaf = field(POSITIVE)
+    loc: Leaf = field(REAL, "dk")
+    row_scale: Leaf = field(DEFINITE, "dd")
+    column_scale: Leaf = field(DEFINITE, "kk")
 
     _matrix_name = "row_scale"
     _event_axes = 2

@@ -8,7 +8,7 @@ from jax import Array
 
 from conjax._core.checks import spoil
 from conjax._core.domains import NON_NEGATIVE, POSITIVE_OR_INFINITE, REAL
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.base import Shape, formula, sampler
 from conjax._distributions.scalar import ScalarDistribution
 from conjax._numerics import draws
@@ -80,8 +80,8 @@ class _Symmetric(ScalarDistribution):
 class Normal(_Symmetric):
     """The normal distribution with mean `loc` and standard deviation `scale`. A scale of 0 is a point mass."""
 
-    loc: Array = field(REAL)
-    scale: Array = field(NON_NEGATIVE)
+    loc: Leaf = field(REAL)
+    scale: Leaf = field(NON_NEGATIVE)
 
     def _standard_log_prob(self, z: Array) -> Array:
         return -(z * z + LOG_2PI) / 2
@@ -115,9 +115,9 @@ class StudentT(_Symmetric):
     An infinite `df` is the normal distribution, and a scale of 0 is a point mass.
     """
 
-    df: Array = field(POSITIVE_OR_INFINITE)
-    loc: Array = field(REAL)
-    scale: Array = field(NON_NEGATIVE)
+    df: Leaf = field(POSITIVE_OR_INFINITE)
+    loc: Leaf = field(REAL)
+    scale: Leaf = field(NON_NEGATIVE)
 
     def _validated(self) -> Self:
         """`df` keeps its own shape, so that members who share it share the work of a quantile."""

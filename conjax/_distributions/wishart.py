@@ -9,7 +9,7 @@ from jax import Array
 from conjax._core.checks import require, spoil_events
 from conjax._core.domains import DEFINITE, POSITIVE, is_symmetric
 from conjax._core.inputs import Input
-from conjax._core.tree import field, private
+from conjax._core.tree import Leaf, field, private
 from conjax._distributions.base import Distribution, Shape, as_shape, formula, sampler
 from conjax._distributions.gamma import Gamma, InverseGamma
 from conjax._numerics import linalg
@@ -19,8 +19,8 @@ from conjax._numerics.elementary import LOG_2PI, expand
 class _Bartlett(Distribution):
     """A Wishart(df, I) is A Aᵀ, for a lower triangular A with χ's on its diagonal and normals below."""
 
-    df: Array = field(POSITIVE)
-    scale: Array = field(DEFINITE, "dd")
+    df: Leaf = field(POSITIVE)
+    scale: Leaf = field(DEFINITE, "dd")
     _root: Array = private("dd")  # the Cholesky factor of `scale`, where a family had a more exact one
 
     def _factor(self) -> Array:

@@ -74,7 +74,7 @@ def maximize_evidence(
 def _warn(fit: Fit, collapsed: Array) -> None:
     if not fit.converged:
         message = (
-            f"The evidence has not converged after {int(fit.steps)} steps. It may be unbounded, as it is for a constant "
+            f"The evidence has not converged after {int(fit.steps)} steps. It may be unbounded, as for a constant "
             "target or for identical rows within groups: then fix the noise, or give it a prior. If not, raise "
             "`max_steps`."
         )

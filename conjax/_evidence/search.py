@@ -118,7 +118,8 @@ class Search(NamedTuple):
                 return self._terms(prior._log_evidence(statistics), prior, constants)
 
         best = rebuild(implicit(objective, point, fixed, (*inputs, start, unit)), prior, start, unit)
-        collapsed, flags = jnp.array(False), {}
+        collapsed = jnp.array(False)
+        flags: dict[str, Array] = {}
         for name, flag in optimum.at_boundary.items():
             outer = name.partition(".")[0]
             flags[outer] = flags.get(outer, False) | flag

@@ -15,7 +15,8 @@ class Traced:
 
     def __init__(self, function: Callable[[Any], Any], example: Any) -> None:
         closed, result = jax.make_jaxpr(lambda argument: function(argument), return_shape=True)(example)
-        self._jaxpr, self._structure = closed.jaxpr, jax.tree.structure(result)
+        self._jaxpr = closed.jaxpr
+        self._structure: Any = jax.tree.structure(result)
         self._key = function, str(closed.jaxpr), self._structure
         self._constants = closed.consts
 

@@ -8,7 +8,7 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE, POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import field, method
+from conjax._core.tree import Leaf, field, method
 from conjax._distributions.beta import Beta
 from conjax._distributions.counts import BetaBinomial
 from conjax._families.counts import STRENGTHS, CountFamily, log_dirichlet_evidence, multinomial_totals, overall_rates
@@ -24,8 +24,8 @@ class BetaProbability(CountFamily):
     BetaProbability(alpha=4.0, beta=8.0)
     """
 
-    alpha: Array = field(POSITIVE, running=True)
-    beta: Array = field(POSITIVE, running=True, per="alpha")
+    alpha: Leaf = field(POSITIVE, running=True)
+    beta: Leaf = field(POSITIVE, running=True, per="alpha")
 
     _columns = (Column("successes", domain=NON_NEGATIVE), Column("trials", domain=NON_NEGATIVE, default=1.0))
     _likelihood = "multinomial"

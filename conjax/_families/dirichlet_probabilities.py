@@ -7,7 +7,7 @@ from jax import Array
 
 from conjax._core.domains import NON_NEGATIVE, POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import field, method
+from conjax._core.tree import Leaf, field, method
 from conjax._distributions.beta import Dirichlet
 from conjax._distributions.counts import DirichletMultinomial
 from conjax._families.counts import STRENGTHS, CountFamily, log_dirichlet_evidence, multinomial_totals, overall_rates
@@ -23,7 +23,7 @@ class DirichletProbabilities(CountFamily):
     DirichletProbabilities(concentration=[3.0, 1.0, 6.0])
     """
 
-    concentration: Array = field(POSITIVE, "k", running=True)
+    concentration: Leaf = field(POSITIVE, "k", running=True)
 
     _columns = (Column("counts", "k", NON_NEGATIVE),)
     _likelihood = "multinomial"

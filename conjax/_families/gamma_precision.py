@@ -8,7 +8,7 @@ from jax import Array
 from conjax._core.checks import require
 from conjax._core.domains import NON_NEGATIVE, REAL, SHAPE
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.gamma import Gamma
 from conjax._distributions.normal import StudentT
 from conjax._families.family import GaussianFamily
@@ -27,9 +27,9 @@ class GammaPrecision(GaussianFamily):
     GammaPrecision(alpha=2.0, beta=6.0, known_mean=0.0)
     """
 
-    alpha: Array = field(SHAPE, running=True)
-    beta: Array = field(NON_NEGATIVE, running=True, per="alpha")
-    known_mean: Array = field(REAL, known=True)
+    alpha: Leaf = field(SHAPE, running=True)
+    beta: Leaf = field(NON_NEGATIVE, running=True, per="alpha")
+    known_mean: Leaf = field(REAL, known=True)
 
     _columns = (Column("x"),)
     _statistics = Moments

@@ -8,7 +8,7 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import BOOLEAN, NON_NEGATIVE, POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import field, method
+from conjax._core.tree import Leaf, field, method
 from conjax._distributions.counts import NegativeBinomial
 from conjax._distributions.gamma import Gamma, Lomax
 from conjax._families.counts import STRENGTHS, CountFamily, overall_rates
@@ -20,8 +20,8 @@ from conjax._statistics.totals import Totals
 
 
 class _PoissonProcess(CountFamily):
-    alpha: Array = field(POSITIVE, running=True)
-    beta: Array = field(POSITIVE, running=True, per="alpha")
+    alpha: Leaf = field(POSITIVE, running=True)
+    beta: Leaf = field(POSITIVE, running=True, per="alpha")
 
     _parameters = Rate
 

@@ -156,7 +156,9 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
         data = cast_to(data, dtype)
         return action(model, model._accept(data), valid & data._is_valid(), *extra)
     events = tuple(len(column.event) for column in model._columns)
-    rows = Rows(*cast_to(data[:3], dtype), data.keep, data.groups, number, events)
+    rows = Rows(*cast_to(data[:3], dtype))._replace(
+        keep=data.keep, groups=data.groups, num_groups=number, events=events
+    )
     batch = model.batch_shape
     rows = check_shapes(rows, model._columns, model._data_sizes(), batch, model._needs_batched_data)
     cleaned, in_range = clean(rows, model._columns)
@@ -177,9 +179,9 @@ def _in_cache(action: Callable[..., Any], model: Model, rows: Rows, valid: Array
 
     def plain(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
         with quietly():
-            return action(model, model._summarise(Rows(*arrays, events=rows.events)), valid)
+            return action(model, model._summarise(Rows(*arrays)._replace(events=rows.events)), valid)
 
-    model_axes = jax.tree.structure(model).unflatten(len(event) for _, _, event in model._items())
+    model_axes = jax.tree.unflatten(jax.tree.structure(model), [len(event) for _, _, event in model._items()])
     blocked = batch_kernel(model_axes, (tuple(1 + axes for axes in rows.events), 1, 1), 0, blocked=True)(plain)
     return unless_differentiated(blocked, plain)(model, rows[:3], valid)
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from conjax._core.domains import DEFINITE, DEFINITE_OR_INFINITE, REAL, is_infinite
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.multivariate import MultivariateNormal
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import Mean
@@ -21,9 +21,9 @@ from conjax._statistics.rows import Column
 class MultivariateNormalMean(GaussianFamily):
     """μ ~ N(loc, covariance) and x ~ N(μ, noise_covariance), with the noise known."""
 
-    loc: Array = field(REAL, "d", running=True)
-    covariance: Array = field(DEFINITE_OR_INFINITE, "dd", running=True, collapses="low")
-    noise_covariance: Array = field(DEFINITE, "dd", known=True)
+    loc: Leaf = field(REAL, "d", running=True)
+    covariance: Leaf = field(DEFINITE_OR_INFINITE, "dd", running=True, collapses="low")
+    noise_covariance: Leaf = field(DEFINITE, "dd", known=True)
 
     _columns = (Column("x", "d"),)
     _statistics = VectorMoments

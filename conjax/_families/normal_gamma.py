@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.domains import NON_NEGATIVE, POSITIVE_OR_INFINITE, REAL, SHAPE
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.gamma import Gamma, InverseGamma, ScaledInverseChiSquared
 from conjax._distributions.normal import Normal, StudentT
 from conjax._families.family import GaussianFamily
@@ -132,10 +132,10 @@ class NormalGamma(_MeanAndScale):
     NormalGamma(loc=1.0, kappa=4.0, alpha=2.0, beta=4.0)
     """
 
-    loc: Array = field(REAL, running=True)
-    kappa: Array = field(NON_NEGATIVE, running=True, collapses="high")
-    alpha: Array = field(SHAPE, running=True)
-    beta: Array = field(NON_NEGATIVE, running=True, per="alpha")
+    loc: Leaf = field(REAL, running=True)
+    kappa: Leaf = field(NON_NEGATIVE, running=True, collapses="high")
+    alpha: Leaf = field(SHAPE, running=True)
+    beta: Leaf = field(NON_NEGATIVE, running=True, per="alpha")
 
     _parameters = MeanAndPrecision  # type: ignore[assignment]
 
@@ -149,10 +149,10 @@ class NormalGamma(_MeanAndScale):
 class NormalInverseGamma(_MeanAndScale):
     """σ² ~ InverseGamma(alpha, beta), μ | σ² ~ N(loc, variance_ratio σ²) and x ~ N(μ, σ²)."""
 
-    loc: Array = field(REAL, running=True)
-    variance_ratio: Array = field(POSITIVE_OR_INFINITE, running=True, collapses="low")
-    alpha: Array = field(SHAPE, running=True)
-    beta: Array = field(NON_NEGATIVE, running=True, per="alpha")
+    loc: Leaf = field(REAL, running=True)
+    variance_ratio: Leaf = field(POSITIVE_OR_INFINITE, running=True, collapses="low")
+    alpha: Leaf = field(SHAPE, running=True)
+    beta: Leaf = field(NON_NEGATIVE, running=True, per="alpha")
 
     def _standard(self) -> _Standard:
         return _Standard(self.loc, divide(1.0, self.variance_ratio), self.alpha, self.beta)
@@ -172,10 +172,10 @@ class NormalInverseChiSquared(_MeanAndScale):
     df ≤ 0, `scale_squared` holds the sum of squares so far, which has no mean yet.
     """
 
-    loc: Array = field(REAL, running=True)
-    kappa: Array = field(NON_NEGATIVE, running=True, collapses="high")
-    df: Array = field(SHAPE, running=True)
-    scale_squared: Array = field(NON_NEGATIVE, running=True)
+    loc: Leaf = field(REAL, running=True)
+    kappa: Leaf = field(NON_NEGATIVE, running=True, collapses="high")
+    df: Leaf = field(SHAPE, running=True)
+    scale_squared: Leaf = field(NON_NEGATIVE, running=True)
 
     def _standard(self) -> _Standard:
         return _Standard(self.loc, self.kappa, self.df / 2, _divisor(self.df) * self.scale_squared / 2)

@@ -8,7 +8,7 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE_OR_INFINITE, POSITIVE, REAL
 from conjax._core.inputs import Input
-from conjax._core.tree import field, formula_of
+from conjax._core.tree import Leaf, field, formula_of
 from conjax._distributions.normal import Normal
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import Mean
@@ -27,9 +27,9 @@ class NormalMean(GaussianFamily):
     NormalMean(loc=1.5, variance=0.25, noise_variance=1.0)
     """
 
-    loc: Array = field(REAL, running=True)
-    variance: Array = field(NON_NEGATIVE_OR_INFINITE, running=True, collapses="low")
-    noise_variance: Array = field(POSITIVE, known=True)
+    loc: Leaf = field(REAL, running=True)
+    variance: Leaf = field(NON_NEGATIVE_OR_INFINITE, running=True, collapses="low")
+    noise_variance: Leaf = field(POSITIVE, known=True)
 
     _columns = (Column("x"),)
     _statistics = Moments

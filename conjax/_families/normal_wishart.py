@@ -8,7 +8,7 @@ from jax import Array
 
 from conjax._core.checks import require, spoil_events
 from conjax._core.domains import DEFINITE_OR_ZERO, NON_NEGATIVE, REAL, SHAPE, is_zero
-from conjax._core.tree import field, private
+from conjax._core.tree import Leaf, field, private
 from conjax._distributions.multivariate import MultivariateNormal, MultivariateStudentT
 from conjax._distributions.wishart import InverseWishart, Wishart
 from conjax._families import sequential
@@ -27,9 +27,9 @@ Twin = TypeVar("Twin", bound="_MeanAndMatrix")
 class _MeanAndMatrix(GaussianFamily):
     """The formulas, in terms of Ψ, the last field."""
 
-    loc: Array = field(REAL, "d", running=True)
-    kappa: Array = field(NON_NEGATIVE, running=True, collapses="high")
-    df: Array = field(SHAPE, running=True, above="d")
+    loc: Leaf = field(REAL, "d", running=True)
+    kappa: Leaf = field(NON_NEGATIVE, running=True, collapses="high")
+    df: Leaf = field(SHAPE, running=True, above="d")
     _summed: Array = private("d")  # the diagonal of the scatters in Ψ, whose rounding error limits what it can resolve
 
     _columns = (Column("x", "d"),)
@@ -111,6 +111,7 @@ class _MeanAndMatrix(GaussianFamily):
             proper &= (family.df > root.shape[-1] - 1) & (family.kappa > 0)
             return family._shielded(proper)._predictive(rows.noise_multiple, root)._blanked(proper)
 
+        whole: Self
         whole, root, proper = fit(rows)
         weight, precision = (1.0 if w is None else w for w in (rows.weights, rows.precision))
         gap = (rows.data[0] - whole.loc) - whole._pair("loc")[1]
@@ -148,7 +149,7 @@ class _MeanAndMatrix(GaussianFamily):
 class NormalInverseWishart(_MeanAndMatrix):
     """Σ ~ InverseWishart(df, scale), μ | Σ ~ N(loc, Σ/kappa) and x ~ N(μ, Σ)."""
 
-    scale: Array = field(DEFINITE_OR_ZERO, "dd", running=True, per="df")
+    scale: Leaf = field(DEFINITE_OR_ZERO, "dd", running=True, per="df")
 
     _parameters = MeanAndCovariance
 
@@ -171,7 +172,7 @@ class NormalInverseWishart(_MeanAndMatrix):
 class NormalWishart(_MeanAndMatrix):
     """Λ ~ Wishart(df, inverse_scale⁻¹), μ | Λ ~ N(loc, (kappa Λ)⁻¹) and x ~ N(μ, Λ⁻¹)."""
 
-    inverse_scale: Array = field(DEFINITE_OR_ZERO, "dd", running=True, per="df")
+    inverse_scale: Leaf = field(DEFINITE_OR_ZERO, "dd", running=True, per="df")
 
     _parameters = MeanAndPrecision
 
@@ -207,7 +208,7 @@ def require_df(df: Array, scale_name: str, scale: Array) -> Array:
 
 def require_resolved(log_evidence: Array) -> Array:
     message = (
-        "The scatter is singular to the precision of floats, and the prior's scale is too small to mend it: columns are "
+        "The scatter is singular to the precision of floats, and the prior's scale is too small to help: columns are "
         "collinear, or a row is a huge outlier. Drop those, enlarge the prior's scale, or set `jax_enable_x64`."
     )
     require(~jnp.isnan(log_evidence), message)

@@ -147,8 +147,8 @@ class _State(NamedTuple):
 
 def newton(expand: Callable[[Array, Array], Local], start: Array, terrain: Terrain, max_steps: int) -> Optimum:
     """Maximise from `start`. Each pass calls `expand(point, steps)` once, so the objective is compiled once."""
-    tolerance, bound = (1e-13, 70.0) if is_double(start) else (1e-8, 40.0)
-    bound = jnp.where(terrain.logarithmic, bound, jnp.inf)
+    tolerance, farthest = (1e-13, 70.0) if is_double(start) else (1e-8, 40.0)
+    bound = jnp.where(terrain.logarithmic, farthest, jnp.inf)
 
     def attempt(state: _State) -> _State:
         here, first = state.here, state.steps == 0

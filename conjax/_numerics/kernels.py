@@ -206,6 +206,7 @@ def derivative_only(function: Callable[..., Array], *args: Array) -> Array:
 
 
 def _jvp_where_moving(function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    structure: Any
     leaves, structure = jax.tree.flatten(primals)
     moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if not is_zero(t)}
     moved = lambda new: function(*structure.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))

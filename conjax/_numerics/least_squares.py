@@ -120,7 +120,7 @@ def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor,
     return lax.cond(anywhere(~accurate), careful, lambda: like(finish(), types))
 
 
-_absorb_batches = batch_kernel(Factor(2, 2, 2, 2), Design(2, 2, 1, 1, 1, 1, 1, 0, None), 2, blocked=True)(_absorb)
+_absorb_batches = batch_kernel(Factor._make([2] * 4), Design(2, 2, 1, 1, 1, 1, 1, 0, None), 2, blocked=True)(_absorb)
 
 
 def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callable[[], tuple[Factor, Array]], Array]:
@@ -131,7 +131,8 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
         x, y = map(stored, part.columns())
         return part.products((x, y), (y, y), *([(x, x)] if gram is None else []))
 
-    xy, yy, xx = (*design.summed(products), gram)[:3]
+    xy, yy, *computed = design.summed(products)
+    xx = computed[0] if gram is None else gram
     old = _square(old_root)
     scale = linalg.diagonal(xx + old)
     unseen = (scale == 0).astype(scale.dtype)

@@ -54,10 +54,12 @@ def _terms(lower: Array, w: Array, design: Design, change: Design) -> list[Solut
     e = residuals(x, y)
     if moving:
         columns = lambda *arrays: design._replace(**dict(zip(moving, arrays, strict=True))).columns()
-        dx, dy = jax.jvp(columns, *([getattr(d, name) for name in moving] for d in (design, change)))[1]
-        x_dx, e_dx, x_dy, e_dy = design.products((x, dx), (e, dx), (x, dy), (e, dy))
-        x_de, e_de = x_dy - linalg.matmul(x_dx, w), e_dy - linalg.matmul(e_dx, w)
-        terms.append((linalg.whiten(lower, x_dx + x_dx.mT), linalg.solve(lower, x_de + e_dx.mT), e_de + e_de.mT))
+        values, changes = ([getattr(source, name) for name in moving] for source in (design, change))
+        dx, dy = jax.jvp(columns, values, changes)[1]
+        # With dx first, its cotangent comes out in the layout of the features.
+        dx_x, dx_e, x_dy, e_dy = design.products((dx, x), (dx, e), (x, dy), (e, dy))
+        x_de, e_de = x_dy - linalg.matmul(dx_x.mT, w), e_dy - linalg.matmul(dx_e.mT, w)
+        terms.append((linalg.whiten(lower, dx_x + dx_x.mT), linalg.solve(lower, x_de + dx_e), e_de + e_de.mT))
     if design.weights is not None and not is_zero(change.weights):
         white = linalg.solve(over.spread(lower, 2), x)  # first, as the product would square the condition number
         xx, xe, ee = design._replace(weights=change.weights).products((white, white), (white, e), (e, e))

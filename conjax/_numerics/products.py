@@ -80,7 +80,7 @@ def _narrow(x: Array) -> tuple[Array, Array, Array]:
 
 @with_derivative_of(_plain)
 @batch_kernel(2, 1, blocked=True)
-def _tuned(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
     if weights is None and x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu():
         return _narrow(x)
     if (size := piece_rows(x)) is None:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from conjax._core.checks import checked, require, spoil, spoil_events
 from conjax._core.domains import DEFINITE, REAL
 from conjax._core.inputs import Input
-from conjax._core.tree import Spec, field, format_call, method, private
+from conjax._core.tree import Leaf, Spec, field, format_call, method, private
 from conjax._families.family import Family
 from conjax._families.model import Model
 from conjax._numerics import linalg
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     """What absorbing rows did."""
 
     posterior: Any
-    count: Array  # the rows, less those spent on flat coefficients
+    count: Array  # type: ignore[assignment]  # the rows, less those spent on flat coefficients
     squares: Array  # (k, k): the added residual scatter
     log_shrinkage: Array  # ½ ln(|Λ'| / |Λ|)
 
@@ -64,13 +64,13 @@ class Regression(RegressionModel, Family):
     _has_matrices = True
     _generates_init = False
 
-    root: Array = field(REAL, "qq", running=True)
-    projection: Array = field(REAL, "qk", running=True)
-    _centre: Array = private("p", init=True)
-    _target_centre: Array = private("k", init=True)
-    _flat: Array = private("p", init=True)  # positive for columns that are flat like the intercept
-    _included: Array = private("p", init=True)  # 0 for coefficients that are fixed at 0
-    _updated: Array = private(init=True)  # positive once data has been seen
+    root: Leaf = field(REAL, "qq", running=True)
+    projection: Leaf = field(REAL, "qk", running=True)
+    _centre: Array = private("p", replaceable=True)
+    _target_centre: Array = private("k", replaceable=True)
+    _flat: Array = private("p", replaceable=True)  # positive for columns that are flat like the intercept
+    _included: Array = private("p", replaceable=True)  # 0 for coefficients that are fixed at 0
+    _updated: Array = private(replaceable=True)  # positive once data has been seen
 
     def __init__(self, **fields: Any) -> None:
         """For `dataclasses.replace`, which may name any argument of `from_covariance` or `from_precision`."""
@@ -121,7 +121,7 @@ class Regression(RegressionModel, Family):
         )
 
     def __repr__(self) -> str:
-        shown = (
+        shown: dict[str, Any] = (
             {"loc": self._loc(), self._covariance_name.replace("covariance", "precision"): self._precision()}
             if isinstance(self.root, jax.Array)
             else {}

@@ -19,8 +19,8 @@ from conjax._numerics.sums import Packing
 from conjax._statistics.rows import Rows
 
 IMPROPER = (
-    "This regression is improper{@}: it has seen too few rows, `X` is rank deficient, or `y` is fitted exactly. Update it "
-    "with more rows, drop redundant columns, or start from a proper prior."
+    "This regression is improper{@}: it has seen too few rows, `X` is rank deficient, or `y` is fitted exactly. "
+    "Update it with more rows, drop redundant columns, or start from a proper prior."
 )
 
 

@@ -5,7 +5,7 @@ from jax import Array
 
 from conjax._core.domains import POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.multivariate import MultivariateNormal
 from conjax._distributions.normal import Normal
 from conjax._families.parameters import Coefficients
@@ -17,7 +17,7 @@ from conjax._regression.core import Regression
 class NormalRegression(Regression):
     """w ~ N(loc, covariance) and y ~ N(X w, noise_variance), with the noise known."""
 
-    noise_variance: Array = field(POSITIVE, known=True)
+    noise_variance: Leaf = field(POSITIVE, known=True)
 
     _covariance_name = "covariance"
     _parameters = Coefficients

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from conjax._core.domains import NON_NEGATIVE, SHAPE
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.gamma import InverseGamma
 from conjax._distributions.multivariate import MultivariateStudentT
 from conjax._distributions.normal import StudentT
@@ -25,8 +25,8 @@ class NormalInverseGammaRegression(RatioRegression):
     `alpha = beta = 0` means p(σ²) = 1/σ², which is common to all the models compared and so leaves an evidence.
     """
 
-    alpha: Array = field(SHAPE, running=True)
-    beta: Array = field(NON_NEGATIVE, running=True, per="alpha")
+    alpha: Leaf = field(SHAPE, running=True)
+    beta: Leaf = field(NON_NEGATIVE, running=True, per="alpha")
 
     _parameters = CoefficientsAndVariance
 

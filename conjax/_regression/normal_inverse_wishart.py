@@ -7,7 +7,7 @@ from jax import Array
 
 from conjax._core.domains import DEFINITE_OR_ZERO, SHAPE
 from conjax._core.inputs import Input
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._distributions.multivariate import MatrixStudentT, MultivariateStudentT
 from conjax._distributions.wishart import InverseWishart
 from conjax._families.normal_wishart import require_df, require_resolved
@@ -23,8 +23,8 @@ from conjax._statistics.rows import Column
 class NormalInverseWishartRegression(RatioRegression):
     """Σ ~ InverseWishart(df, scale), W | Σ ~ MatrixNormal(loc, covariance_ratio, Σ) and each row of Y ~ N(Wᵀx, Σ)."""
 
-    df: Array = field(SHAPE, running=True, above="k")
-    scale: Array = field(DEFINITE_OR_ZERO, "kk", running=True, per="df")
+    df: Leaf = field(SHAPE, running=True, above="k")
+    scale: Leaf = field(DEFINITE_OR_ZERO, "kk", running=True, per="df")
 
     _columns = (Column("X", "p"), Column("Y", "k"))
     _has_outputs = True

@@ -12,7 +12,7 @@ from jax import Array
 from conjax._core.checks import require, spoil_events
 from conjax._core.domains import BOOLEAN, POSITIVE
 from conjax._core.inputs import as_mask
-from conjax._core.tree import Spec, field
+from conjax._core.tree import Leaf, Spec, field
 from conjax._distributions.gamma import InverseGamma
 from conjax._numerics import linalg
 from conjax._numerics.elementary import divide, expand
@@ -125,7 +125,7 @@ class Ridge(Structured):
     Columns are not standardised, so give them comparable scales, or use `ARD` or `GPrior`.
     """
 
-    penalty: Array = field(POSITIVE, default=1.0, hint=" For no penalty, pass `flat=True`.")
+    penalty: Leaf = field(POSITIVE, default=1.0, hint=" For no penalty, pass `flat=True`.")
     noise_variance: Any = field(POSITIVE, default=None, known=True)
     fit_intercept: bool = dataclasses.field(default=True)
     include: Any = field(BOOLEAN, "p", default=None, known=True)
@@ -156,7 +156,7 @@ class ARD(Structured):
         flat: a bool, or one for each column. These columns are unpenalised, like the intercept.
     """
 
-    penalty: Array = field(POSITIVE, "p", hint=" For no penalty use `flat=`, and to drop a column `include=`.")
+    penalty: Leaf = field(POSITIVE, "p", hint=" For no penalty use `flat=`, and to drop a column `include=`.")
     noise_variance: Any = field(POSITIVE, default=None, known=True)
     fit_intercept: bool = dataclasses.field(default=True)
     include: Any = field(BOOLEAN, "p", default=None, known=True)
@@ -222,12 +222,13 @@ class GPrior(Structured):
         """The root of XᵀX, with the flat columns projected out, and the identity in their place."""
         p = data.sizes[0]
         flat, dtype = self._flat_columns(p), data.count.dtype
-        order, include = np.argsort(~flat, stable=True), self.include
-        start = jnp.zeros((p, p), dtype) if include is None else linalg.diagonal_matrix(1 - include[..., order])
+        order = np.argsort(~flat, stable=True)
+        include = None if self.include is None else self.include[..., order]
+        start = jnp.zeros((p, p), dtype) if include is None else linalg.diagonal_matrix(1 - include)
+        fields = {"alpha": jnp.zeros((), dtype), "beta": jnp.zeros((), dtype), "_included": include}
         least_squares = blank(
-            NormalInverseGammaRegression, start, jnp.zeros((p, 1), dtype), self.fit_intercept,
-            alpha=jnp.zeros((), dtype), beta=jnp.zeros((), dtype), _included=None if include is None else include[..., order],
-        )  # fmt: skip
+            NormalInverseGammaRegression, start, jnp.zeros((p, 1), dtype), self.fit_intercept, **fields
+        )
         root = least_squares._absorb(data.reordered(order) if flat.any() else data).posterior._block()[0]
         back = np.argsort(order)
         return jnp.where(flat[:, None] | flat, linalg.identity_like(root), root[..., back[:, None], back])

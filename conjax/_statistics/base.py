@@ -1,7 +1,7 @@
 """What all sufficient statistics do."""
 
 from collections.abc import Hashable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +45,10 @@ class Statistics(Tree):
         axes = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
         if not all(-rank <= a < rank for a in axes):
             raise ValueError(f"`axis` is {axis}, but the batch has shape {self.batch_shape}.")
+        pooled: Any = self
         for a in sorted({a % rank for a in axes}, reverse=True):
-            self = _pool(self, a)
-        return self
+            pooled = _pool(pooled, a)
+        return pooled
 
     def all_reduce(self, axis_name: Hashable) -> Self:
         """Merge across the devices, or mapped members, of a named axis. Each gets the whole."""
@@ -57,7 +58,7 @@ class Statistics(Tree):
         return jax.lax.psum(self.broadcast_to(self.batch_shape)._map(place), axis_name).pool(0)
 
     def _matching(self, other: Self) -> Self:
-        if type(other) is not type(self) or jax.tree.structure(other) != jax.tree.structure(self):
+        if type(other) is not type(self) or any(vars(other)[name] != vars(self)[name] for name in self._statics):
             raise TypeError(f"`other` must be statistics of the same kind as these {type(self).__name__}.")
         if other._sizes() != self._sizes():
             raise ValueError(f"`other` has sizes {other._sizes()}, but these statistics have {self._sizes()}.")

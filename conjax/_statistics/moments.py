@@ -1,6 +1,6 @@
 """The count, mean and scatter of scalar or vector observations."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,7 +8,7 @@ from jax import Array, lax
 from conjax._core.checks import checked, require, spoil
 from conjax._core.domains import NON_NEGATIVE, REAL, SCATTER
 from conjax._core.inputs import Input, as_array, as_data, promote
-from conjax._core.tree import broadcast_batches, field, private
+from conjax._core.tree import Leaf, broadcast_batches, field, private
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
 from conjax._numerics.kernels import derivative_only
@@ -25,9 +25,9 @@ class _Centred(Statistics):
 
     _axes: ClassVar[int]
 
-    count: Array = field(NON_NEGATIVE, running=True)  # Σ w
-    mean: Array = field(REAL, running=True)
-    scatter: Array = field(NON_NEGATIVE, running=True)
+    count: Leaf = field(NON_NEGATIVE, running=True)  # Σ w
+    mean: Leaf = field(REAL, running=True)
+    scatter: Leaf = field(NON_NEGATIVE, running=True)
     _weight: Array = private(running=True)  # Σ w / r
     _log_variance: Array = private(running=True)  # Σ w ln r
     # Σ (w / r)(x − mean), always 0 in value. Rows of weight 0 have no mean to move, so it carries their derivative.
@@ -184,12 +184,13 @@ class Moments(_Centred):
             sums = over.deviations(x, centre)
         else:
             sums = over.total(lambda x, w, c: (w * (x - c), w * (x - c) * (x - c)), (x, precision), (centre,))
-        weight = counts[0] if rows.relative_variance is None else over.total(lambda w: (w,), (precision,))[0]
-        return cls._about(centre, weight, *sums, counts)
+        plain = precision is None or rows.relative_variance is None
+        weight = counts[0] if plain else over.total(lambda w: (w,), (jnp.asarray(precision),))[0]
+        return cls._about(centre, weight, sums[0], sums[1], counts)
 
 
 @checked
-def _from_variance(*arrays: Array) -> Moments:
+def _from_variance(*arrays: Any) -> Moments:
     count, mean, variance, ddof = promote(arrays)
     broadcast_batches({"count": count.shape, "mean": mean.shape, "variance": variance.shape})
     variance = jnp.where(jnp.isnan(variance) & (count <= jnp.maximum(ddof, 1)), 0, variance)
@@ -202,13 +203,13 @@ class VectorMoments(_Centred):
 
     _axes = 1
 
-    count: Array = field(NON_NEGATIVE, running=True)
-    mean: Array = field(REAL, "d", running=True)
-    scatter: Array = field(SCATTER, "dd", running=True)
+    count: Leaf = field(NON_NEGATIVE, running=True)
+    mean: Leaf = field(REAL, "d", running=True)
+    scatter: Leaf = field(SCATTER, "dd", running=True)
     _first: Array = private("d")
     _peak: Array = private("d")
 
     @classmethod
     def _of(cls, rows: Rows) -> Self:
-        sums = centred_products(rows.data[0], rows.precision, rows.groups, rows.num_groups)
-        return cls._about(*sums, rows.counts(rows.over()))
+        centre, weight, first, second = centred_products(rows.data[0], rows.precision, rows.groups, rows.num_groups)
+        return cls._about(centre, weight, first, second, rows.counts(rows.over()))

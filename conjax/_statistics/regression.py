@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from conjax._core.checks import spoil_events
 from conjax._core.domains import NON_NEGATIVE, REAL
-from conjax._core.tree import field, private
+from conjax._core.tree import Leaf, field, private
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
 from conjax._numerics.least_squares import Design, Factor, absorb, reflect
@@ -70,7 +70,7 @@ class Observations(NamedTuple):
 
     design: Design | None
     moments: "RegressionMoments | None"
-    count: Array
+    count: Array  # type: ignore[assignment]
     log_variance: Array
 
     @classmethod
@@ -84,7 +84,7 @@ class Observations(NamedTuple):
                 packing.pack(a, axes)
                 for a, axes in zip((x, design.targets, weights, design.lead), (1, 1, 0, 0), strict=True)
             )
-            design = Design(*packed, runs=packing.runs)
+            design = Design(*packed)._replace(runs=packing.runs)
         return cls(design, None, *rows.counts(rows.over()))
 
     @property
@@ -143,12 +143,12 @@ class RegressionMoments(Statistics):
     `residual` is the scatter of the least-squares residuals. A design that a batch of targets shares is stored once.
     """
 
-    count: Array = field(NON_NEGATIVE, running=True)
-    centre: Array = field(REAL, "p")
-    target_centre: Array = field(REAL, "k")
-    root: Array = field(REAL, "qq", running=True)
-    projection: Array = field(REAL, "qk", running=True)
-    residual: Array = field(REAL, "kk", running=True)
+    count: Leaf = field(NON_NEGATIVE, running=True)
+    centre: Leaf = field(REAL, "p")
+    target_centre: Leaf = field(REAL, "k")
+    root: Leaf = field(REAL, "qq", running=True)
+    projection: Leaf = field(REAL, "qk", running=True)
+    residual: Leaf = field(REAL, "kk", running=True)
     _log_variance: Array = private(running=True)
     # A singular root has no derivative. These rows, of the same problem under a slight ridge, carry it instead.
     _padded_root: Array = private("qq")
@@ -254,7 +254,7 @@ class RegressionMoments(Statistics):
         exact, scale = self._exact(), expand(jnp.sqrt(lax.stop_gradient(factor)), 2)
         scaled = exact._replace(factor=jax.tree.map(lambda a: scale * a, exact.factor))
         rows = self._rows(Centre(*exact[1:], factor), factor)
-        totals = {name: tuple(factor * a for a in self._pair(name)) for name in ("count", "_log_variance")}
+        totals = {name: jax.tree.map(lambda a: factor * a, self._pair(name)) for name in ("count", "_log_variance")}
         faded = self._assemble(scaled, expand(factor, 2) * self.residual, rows)
         faded = faded._with(**{name: factor[..., None] * vars(self)[name] for name in ("_peak", "_target_peak")})
         return faded._with_pairs(**totals, residual=(faded.residual, expand(factor, 2) * self._pair("residual")[1]))
@@ -274,13 +274,13 @@ class RegressionMoments(Statistics):
     def _filled(self) -> Self:
         """What depends on the design alone keeps the design's batch shape."""
         design_batch = jnp.broadcast_shapes(self.root.shape[:-2], self.count.shape, self._log_variance.shape)
-        whole = self.batch_shape
-        of_targets = lambda name: "k" in self._specs[name].event
-        shaped = lambda name, leaf, axes: jnp.broadcast_to(
-            leaf, (whole if of_targets(name) else padded) + leaf.shape[leaf.ndim - axes :]
-        )
-        padded = (1,) * (len(whole) - len(design_batch)) + design_batch
-        return self._with(**{name: shaped(name, leaf, len(event)) for name, leaf, event in self._items()})
+        whole, leaves = self.batch_shape, {}
+        design_batch = (1,) * (len(whole) - len(design_batch)) + design_batch
+        for name, leaf, event in self._items():
+            leaves[name] = jnp.broadcast_to(
+                leaf, (whole if "k" in event else design_batch) + leaf.shape[leaf.ndim - len(event) :]
+            )
+        return self._with(**leaves)
 
     def _spoil(self, ok: Array) -> Self:
         """Spoil the targets' side only, so that a shared design stays shared."""

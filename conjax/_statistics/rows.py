@@ -136,10 +136,10 @@ def _refuse_lost_failures(given: list[Input], cast: tuple[Any, ...]) -> None:
     """Above 2²⁴ trials, float32 can round away the few that failed."""
     if is_concrete(cast) and not isinstance(cast[1], jax.Array) and np.max(cast[1], initial=0) >= 2**24:
         failures = np.float64(as_numbers("trials", given[1])) - as_numbers("successes", given[0])
-        rounded = np.subtract(*(np.float64(jax.device_put(a)) for a in cast[::-1]))
+        rounded = np.float64(jax.device_put(cast[1])) - np.float64(jax.device_put(cast[0]))
         if (np.abs(rounded - failures) > 1e-3 * np.abs(failures)).any():
             raise ValueError(
-                "float32 would round `trials` − `successes` away. Count the failures as the successes, or set `jax_enable_x64`."
+                "float32 would round `trials` − `successes` away. Count the failures instead, or set `jax_enable_x64`."
             )
 
 
@@ -233,9 +233,9 @@ def clean(rows: Rows, columns: tuple[Column, ...]) -> tuple[Rows, Array]:
     if groups is not None:
         ids = groups.astype(jnp.int32) if groups.dtype.itemsize < 4 else groups
         groups = jnp.clip(ids, 0, rows.num_groups - 1).astype(jnp.int32)
-        message = f"`groups` must hold ids from 0 to {rows.num_groups - 1}, but holds {{}}. Mend the id, make more groups, or "
+        message = f"`groups` must hold ids from 0 to {rows.num_groups - 1}, but holds {{}}. "
         ok = (ids >= 0) & (ids < rows.num_groups) | (False if keep is None else ~keep)
-        require(ok, message + "drop such rows with `where=`.", ids)
+        require(ok, message + "Mend the id, make more groups, or drop such rows with `where=`.", ids)
         grouped = Grouped.of(ids if ids.dtype == jnp.int32 else jnp.where(ok, groups, -1), rows.num_groups)
         in_range = grouped.counts.sum() == len(ids) if keep is None else ok.all()
     return rows._replace(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.domains import NON_NEGATIVE, REAL
-from conjax._core.tree import field
+from conjax._core.tree import Leaf, field
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_ratio, poisson_pivot
 from conjax._numerics.sums import Grouped
 from conjax._statistics.base import Statistics, survives, vanishes
@@ -22,9 +22,9 @@ class Totals(Statistics):
     stays small where a sum of log factorials would swamp float32. `likelihood` names the model of the rows.
     """
 
-    events: Array = field(NON_NEGATIVE, "k", running=True)
-    exposure: Array = field(NON_NEGATIVE, running=True)
-    log_likelihood: Array = field(REAL, running=True)
+    events: Leaf = field(NON_NEGATIVE, "k", running=True)
+    exposure: Leaf = field(NON_NEGATIVE, running=True)
+    log_likelihood: Leaf = field(REAL, running=True)
     likelihood: str = dataclasses.field(default="poisson")
 
     @classmethod
@@ -63,13 +63,16 @@ class Totals(Statistics):
         return whole._plus(log_likelihood=other.log_likelihood + other._shift(whole) + self._shift(whole))
 
     def _remove(self, other: Self) -> tuple[Self, Array]:
-        difference = lambda name: sum(a - b for a, b in zip(self._pair(name), other._pair(name), strict=True))
+        def difference(name: str) -> Array:
+            (high, low), (other_high, other_low) = self._pair(name), other._pair(name)
+            return (high - other_high) + (low - other_low)
+
         totals, ok = {}, jnp.array(True)
         for name in ("events", "exposure"):
-            left, before = difference(name), vars(self)[name]
-            gone = vanishes(left, before) & (jnp.abs(left) <= 1e-2)  # an exposure has no natural unit
-            totals[name] = jnp.where(gone, 0, left)
-            kept = gone | survives(left, before / 16)
+            after, before = difference(name), vars(self)[name]
+            gone = vanishes(after, before) & (jnp.abs(after) <= 1e-2)  # an exposure has no natural unit
+            totals[name] = jnp.where(gone, 0, after)
+            kept = gone | survives(after, before / 16)
             ok &= kept.all(-1) if name == "events" else kept
         left = self._with(**totals)
         shift = other._shift(self) + left._shift(self)
