@@ -79,9 +79,10 @@ class _MeanAndMatrix(GaussianFamily):
     def _update(self, statistics: VectorMoments) -> Self:
         loc = statistics._pull(self._pair("loc"), *shares(self.kappa, self.kappa + statistics._weight))[0]
         (scatter, (weight, gap)), name = self._increment(statistics), self._arguments()[-1]
-        psi = add_spike(self._pair(name), scatter, weight, gap)
+        summed = jax.lax.stop_gradient(self._summed + linalg.diagonal(scatter))
+        psi = add_spike(self._pair(name), scatter, weight, gap, summed)
         grown = self._plus(kappa=statistics._weight, df=statistics.count)._with_pairs(loc=loc, **{name: psi})
-        return grown._with(_summed=jax.lax.stop_gradient(self._summed + linalg.diagonal(scatter)))
+        return grown._with(_summed=summed)
 
     def _log_evidence(self, statistics: VectorMoments) -> Array:
         mixture = log_wishart_mixture(

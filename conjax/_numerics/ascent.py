@@ -121,7 +121,7 @@ def survey(local: Local, point: Array, terrain: Terrain, reach: Array) -> Survey
     damping = jnp.maximum(slope / reach - size, 0)
     scale = jnp.where(free, ratio(1.0, jnp.sqrt(size + damping)), 0)
     if callable(hessian):
-        shift = damping + 2 * jnp.where(diagonal > size / 2, diagonal, 0)
+        shift = damping + 2 * jnp.where(diagonal > size / 2, jnp.minimum(diagonal, 2 * slope), 0)  # convex coordinates
         step = conjugate_gradients(
             lambda v: scale * (shift * scale * v - hessian(scale * v)), scale * gradient, 0.03, 100
         )

@@ -76,7 +76,7 @@ def _each(function: Callable[..., Array], batch: tuple[int, ...], *matrices: Arr
 @batch_kernel(2, blocked=True)
 def _cholesky(matrix: Array) -> Array:
     batch, size = matrix.shape[:-2], matrix.shape[-1]
-    lapack = lambda m: lax.linalg.cholesky(m, symmetrize_input=False)
+    lapack = lambda m: lax.linalg.cholesky(m.mT, symmetrize_input=False)  # the transpose is in LAPACK's order
     if size > _SMALL or math.prod(batch) == 1 or not size:
         return _each(lapack, batch, matrix)
     columns, index = _batch_last(matrix), jnp.arange(size)[:, None]

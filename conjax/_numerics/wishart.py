@@ -44,8 +44,10 @@ def _compensated_cholesky(large: Array, small: Array, low: Array) -> Array:
     return loop(len(index), eliminate, (*accumulate(high, dropped, low), jnp.zeros_like(high)))[2]
 
 
-def add_spike(matrix: tuple[Array, Array], scatter: Array, weight: Array, gap: Array) -> tuple[Array, Array]:
-    """matrix + scatter + w g gᵀ, with its rounding error. A spike that dwarfs the rest is added exactly."""
+def add_spike(
+    matrix: tuple[Array, Array], scatter: Array, weight: Array, gap: Array, summed: Array
+) -> tuple[Array, Array]:
+    """matrix + scatter + w g gᵀ, with its rounding error. A spike that dwarfs the `summed` scatters is exact."""
     plain = lambda: accumulate(*matrix, scatter + expand(weight, 2) * linalg.outer(gap, gap))
 
     def exact() -> tuple[Array, Array]:
@@ -54,7 +56,7 @@ def add_spike(matrix: tuple[Array, Array], scatter: Array, weight: Array, gap: A
         high, low = accumulate(matrix[0], 0.0, scatter + expand(weight - fixed, 2) * linalg.outer(gap, gap))
         return accumulate_product(high, low + matrix[1], spike[..., None], spike[..., None, :])
 
-    dwarfs = weight[..., None] * gap**2 > 8 * (linalg.diagonal(matrix[0]) + linalg.diagonal(scatter))
+    dwarfs = weight[..., None] * gap**2 > 8 * summed
     return lax.cond(anywhere(dwarfs), exact, plain)
 
 

@@ -60,7 +60,7 @@ def maximize(problem: Problem, noise: Any, max_steps: int, start: Array | None =
         return jnp.where(used, change**2 / 4 + jnp.maximum(1 - point.rho, 0) * point.u / (1 + point.u) / 2, 0).sum()
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        point, reach, steps = state
+        point, reach, idle, steps = state
         safe = jnp.maximum(point.u * point.rho / (1 + point.u), pruned)
         target = jnp.clip(best_alone(point), safe - reach * (1 + safe), safe + reach * (1 + safe))
         variance = jnp.clip(point.variance * target / point.u, pruned, 16 / epsilon(sizes) ** 2)
@@ -71,16 +71,17 @@ def maximize(problem: Problem, noise: Any, max_steps: int, start: Array | None =
         better = rose | level | (steps == 0)
         accept = better | ((reach < 1e-3) & (trial.evidence >= point.evidence - slack))
         point = jax.tree.map(lambda new, old: jnp.where(accept, new, old), trial, point)
-        return point, jnp.where(better, jnp.minimum(1.5 * reach, 1), reach / 4), steps + 1
+        reach = jnp.where(accept, jnp.minimum(1.5 * reach, 1), reach / 4)
+        return point, reach, jnp.where(better, 0, idle + 1), steps + 1
 
     def unfinished(state: tuple[Any, ...]) -> Array:
-        point, reach, steps = state
-        return (steps == 0) | ((gain(point) > tolerance) & (reach > 1e-9) & (steps < max_steps))
+        point, _, idle, steps = state
+        return (steps == 0) | ((gain(point) > tolerance) & (idle < 30) & (steps < max_steps))
 
     ones = jnp.ones(p, dtype)
     wide = jnp.clip((problem.rows - problem.flat) / p, 1, 1e3)
     first = _Point(wide * ones, jnp.zeros((), dtype), ones, ones)
-    point, _, steps = lax.while_loop(unfinished, step, (first, jnp.array(0.5, dtype), jnp.array(0)))
+    point, _, _, steps = lax.while_loop(unfinished, step, (first, jnp.array(0.5, dtype), jnp.array(0), jnp.array(0)))
     penalty = jnp.where(used, sizes / point.variance, 1 if start is None else start)
     converged = (gain(point) < 1e-5) & jnp.isfinite(point.evidence)
     return Optimum({"penalty": penalty}, converged, {"penalty": used & (point.rho <= 1)}, steps)
