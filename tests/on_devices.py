@@ -75,7 +75,14 @@ def a_batch_is_sharded():
         assert crossing == 0, (prior, crossing)
 
 
+def the_mesh_is_explicit():
+    explicit = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), P("rows"))
+    evidence = cj.Ridge().log_marginal_likelihood
+    assert_close(jax.jit(evidence)(*jax.device_put((X, y), explicit)), evidence(X, y), rtol=1e-5)
+
+
 rows_are_sharded()
 if jax.process_count() == 1:
     gradients_and_groups()
     a_batch_is_sharded()
+    the_mesh_is_explicit()

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,3 +136,9 @@ def test_nearly_constant_exposures_are_not_timestamps():
 def test_the_slope_at_a_count_of_zero():
     slope = jax.jit(jax.grad(cj.GammaRate(2.0, 1.0).log_marginal_likelihood))
     assert_close(slope(np.array([0.0, 2, 3])), slope(np.array([1e-9, 2, 3])), atol=1e-5)
+
+
+def test_a_posterior_keeps_the_shapes_and_types_that_a_loop_needs(prior):
+    step = jax.jit(chex.assert_max_traces(lambda family, x: family.update(x), n=1))
+    first = prior.update(np.ones((2, 3)))
+    chex.assert_trees_all_equal_shapes_and_dtypes(first, step(step(first, np.ones((2, 3))), np.zeros((2, 3))))

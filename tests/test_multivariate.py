@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import assert_close, definite, unknown_noise_steps
+from cases import ROWS, assert_close, case_of, definite, unknown_noise_steps
 from scipy import stats
 
 import conjax as cj
@@ -76,3 +76,9 @@ def test_invalid_matrices(df, scale, message):
     with pytest.raises(ValueError, match=message):
         build(df, scale)
     assert np.isnan(jax.jit(build)(df, np.array(scale, float)).scale).all()
+
+
+def test_leave_one_out_with_known_noise_factorises_once():
+    case = case_of("MultivariateNormalMean")
+    want = [case.evidence() - case.evidence(np.arange(ROWS) != i) for i in range(ROWS)]
+    assert_close(case.prior.leave_one_out(*case.data).log_prob(*case.data), np.array(want))

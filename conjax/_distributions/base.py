@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.checks import quietly
-from conjax._core.tree import Tree, method
+from conjax._core.methods import method
+from conjax._core.tree import Tree
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shape = int | tuple[int, ...]

@@ -17,7 +17,7 @@ from conjax._evidence.chart import Chart, candidates
 from conjax._evidence.constraints import specs_of, to_raw, value_of, with_values
 from conjax._evidence.optimizers import implicit, with_optax
 from conjax._evidence.traced import Traced
-from conjax._families.model import finish, usable
+from conjax._families.actions import finish, usable
 from conjax._numerics.ascent import DENSE, Local, Optimum, Terrain, expand_locally, newton, slope_at
 from conjax._numerics.elementary import epsilon
 from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu

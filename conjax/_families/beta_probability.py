@@ -8,7 +8,8 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE, POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import Leaf, field, method
+from conjax._core.methods import method
+from conjax._core.tree import Leaf, field
 from conjax._distributions.beta import Beta
 from conjax._distributions.counts import BetaBinomial
 from conjax._families.counts import STRENGTHS, CountFamily, log_dirichlet_evidence, multinomial_totals, overall_rates

@@ -11,7 +11,7 @@ from jax import Array
 from conjax._core.checks import require, spoil, spoil_events
 from conjax._core.domains import POSITIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import method
+from conjax._core.methods import method
 from conjax._distributions.base import Shape, as_shape
 from conjax._families.model import Model
 from conjax._statistics.rows import DataKeywords, Rows

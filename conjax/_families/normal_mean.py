@@ -8,7 +8,8 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE_OR_INFINITE, POSITIVE, REAL
 from conjax._core.inputs import Input
-from conjax._core.tree import Leaf, field, formula_of
+from conjax._core.methods import formula_of
+from conjax._core.tree import Leaf, field
 from conjax._distributions.normal import Normal
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import Mean

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from conjax._numerics.elementary import expand, is_double
 from conjax._numerics.kernels import anywhere
-from conjax._numerics.sums import sort_by_group
+from conjax._numerics.packing import sort_by_group
 from conjax._statistics.rows import Rows
 
 
@@ -30,17 +30,17 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
 
 
 def one_step_ahead(family: Any, rows: Rows, discount: Array | None) -> Any:
-    return _predict(family, rows, _earlier(family._summarise(rows.singly()), rows, discount, reverse=False))
+    return predict(family, rows, _earlier(family._summarise(rows.singly()), rows, discount, reverse=False))
 
 
-def leave_one_out(family: Any, rows: Rows) -> Any:
-    """Merge the rows before with the rows after. Subtracting a row from the total would fail for an outlier."""
+def all_but_each(family: Any, rows: Rows) -> Any:
+    """Each row's statistics of the others. Subtracting it from the total would fail for an outlier, so merge."""
     each = family._summarise(rows.singly())
     before, after = (_earlier(each, rows, None, reverse) for reverse in (False, True))
-    return _predict(family, rows, before._merge(after))
+    return before._merge(after)
 
 
-def _predict(family: Any, rows: Rows, statistics: Any) -> Any:
+def predict(family: Any, rows: Rows, statistics: Any) -> Any:
     posterior = tree_at_rows(family, rows)._update(statistics)
     proper = posterior._is_proper()
     return posterior._shielded(proper)._predictive(*family._row_arguments(rows))._blanked(proper)

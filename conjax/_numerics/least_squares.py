@@ -19,8 +19,8 @@ from jax import Array, lax
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, is_double, ratio
 from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, scan
+from conjax._numerics.packing import Alone, Runs
 from conjax._numerics.products import inner, piece_rows, stored, sum_over_pieces, weigh
-from conjax._numerics.sums import Alone, Runs
 
 
 class Factor(NamedTuple):

@@ -11,7 +11,8 @@ from jax import Array, lax
 from conjax._numerics import linalg
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
-from conjax._numerics.sums import Alone, Packing, Runs, centre_values, centre_weights, fused_sums
+from conjax._numerics.packing import Alone, Packing, Runs
+from conjax._numerics.sums import centre_values, centre_weights, fused_sums
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -1,8 +1,5 @@
 """Sums over rows, whole or by group, that stay accurate in float32 however many rows there are."""
 
-import dataclasses
-import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +10,7 @@ from jax import Array, lax
 
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import anywhere, fold_rows, like, on_one_cpu, with_derivative_of
+from conjax._numerics.packing import Runs
 
 Terms = Callable[..., tuple[Array, ...]]
 Take = Callable[[Array, int], Array]
@@ -176,83 +174,3 @@ def _spread_total(
         return tuple(table[..., :number] + owners.total(table[..., number:], 0) for table in sums(number + spare, deal))
 
     return lax.cond(anywhere(extra > 0), crowded, lambda: sums(number, lambda ids: ids))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Runs:
-    """Items sorted by owner, along the axis before their event axes. Sums go by runs of neighbours, then by owner."""
-
-    owner: Array
-    run: Array
-    run_owner: Array
-    number: int = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, owner: Array, number: int) -> "Runs":
-        length = max(16, math.isqrt(len(owner)))
-        run = jnp.cumsum((jnp.arange(len(owner)) % length == 0) | (owner != jnp.roll(owner, 1))) - 1
-        runs = min(len(owner), number + len(owner) // length + 2)
-        return cls(owner, run, jnp.full(runs, number, owner.dtype).at[run].set(owner), number)
-
-    def total(self, values: Array, event_axes: int) -> Array:
-        add = functools.partial(jax.ops.segment_sum, indices_are_sorted=True)
-        items = jnp.moveaxis(values, -1 - event_axes, 0)
-        totals = add(add(items, self.run, len(self.run_owner)), self.run_owner, self.number)
-        return jnp.moveaxis(totals, 0, -1 - event_axes)
-
-    def spread(self, values: Array, event_axes: int) -> Array:
-        """Each item's owner's value."""
-        shared = values.ndim <= event_axes or values.shape[-1 - event_axes] == 1
-        return values if shared else jnp.take(values, self.owner, axis=-1 - event_axes, mode="clip")
-
-
-class Alone(NamedTuple):
-    """The `Runs` in which every item is its own owner."""
-
-    def total(self, values: Array, event_axes: int) -> Array:
-        return values
-
-    def spread(self, values: Array, event_axes: int) -> Array:
-        return values
-
-
-def sort_by_group(ids: Array, number: int) -> tuple[Array, Array]:
-    """The stable order that sorts rows by group, and each row's rank within its group."""
-    order = jnp.argsort(ids, stable=True)
-    counts = jnp.bincount(ids, length=number)
-    ranks = jnp.arange(len(ids)) - (jnp.cumsum(counts) - counts)[ids[order]]
-    return order, jnp.zeros_like(ranks).at[order].set(ranks)
-
-
-class Packing(NamedTuple):
-    """Grouped rows laid out in equal blocks, each within one group, so that matrix products do the work.
-
-    Blocks are at most half an average group, so padding adds at most half. They are short, to keep their sums exact,
-    but the products of their columns never take more room than the rows and three matrices a group.
-    """
-
-    runs: Runs
-    source: Array  # (blocks, rows per block): the row in each place, or n for padding
-    place: Array  # the inverse
-
-    @classmethod
-    def of(cls, ids: Array, number: int, columns: int) -> "Packing":
-        n = len(ids)
-        size = min(max(n // (2 * max(number, 1)), 1), max(columns, 64))
-        blocks = n // size + (min(number, n) if size > 1 else 0)
-        needed = -(-jnp.bincount(ids, length=number) // size)
-        ends = jnp.cumsum(needed)
-        place = (ends - needed)[ids] * size + sort_by_group(ids, number)[1]
-        source = jnp.full(blocks * size, n).at[place].set(jnp.arange(n)).reshape(blocks, size)
-        return cls(Runs.of(jnp.searchsorted(ends, jnp.arange(blocks), side="right"), number), source, place)
-
-    def pack(self, rows: Array, event_axes: int) -> Array:
-        if not self.source.size:
-            return jnp.expand_dims(rows, -1 - event_axes)
-        return jnp.take(rows, self.source, axis=-1 - event_axes, mode="fill", fill_value=0)
-
-    def unpack(self, blocks: Array, event_axes: int) -> Array:
-        cut = blocks.ndim - event_axes
-        flat = blocks.reshape(*blocks.shape[: cut - 2], self.source.size, *blocks.shape[cut:])
-        return jnp.take(flat, self.place, axis=-1 - event_axes)

@@ -10,7 +10,8 @@ from jax import Array, lax
 from conjax._core.checks import checked, require, spoil, spoil_events
 from conjax._core.domains import DEFINITE, REAL
 from conjax._core.inputs import Input
-from conjax._core.tree import Leaf, Spec, field, format_call, method, private
+from conjax._core.methods import method
+from conjax._core.tree import Leaf, Spec, field, format_call, private
 from conjax._families.family import Family
 from conjax._families.model import Model
 from conjax._numerics import linalg

@@ -15,7 +15,7 @@ from conjax._numerics import linalg
 from conjax._numerics.elementary import divide
 from conjax._numerics.least_squares import Design, Factor, absorb
 from conjax._numerics.least_squares_derivative import differentiable
-from conjax._numerics.sums import Packing
+from conjax._numerics.packing import Packing
 from conjax._statistics.rows import Rows
 
 IMPROPER = (

@@ -10,7 +10,8 @@ from jax import Array
 from conjax._core.checks import checked, require
 from conjax._core.domains import NON_NEGATIVE
 from conjax._core.inputs import Input
-from conjax._core.tree import Tree, broadcast_batches, method
+from conjax._core.methods import method
+from conjax._core.tree import Tree, broadcast_batches
 from conjax._numerics.elementary import epsilon
 from conjax._statistics.rows import Rows
 

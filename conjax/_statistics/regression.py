@@ -14,8 +14,9 @@ from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
 from conjax._numerics.least_squares import Design, Factor, absorb, reflect
 from conjax._numerics.least_squares_derivative import differentiable
+from conjax._numerics.packing import Packing
 from conjax._numerics.products import centre_of
-from conjax._numerics.sums import Packing, centre_weights
+from conjax._numerics.sums import centre_weights
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 

@@ -16,6 +16,7 @@ from conjax._numerics.elementary import divide, expand
 from conjax._numerics.sums import Grouped, Whole
 
 _MOST_INFERRED_GROUPS = 2**24
+_KEYWORDS = ("weights", "relative_variance", "where", "groups", "num_groups")
 
 
 class Column(NamedTuple):
@@ -105,17 +106,10 @@ class Rows(NamedTuple):
 def read(columns: tuple[Column, ...], data: tuple[Input, ...], keywords: dict[str, Any]) -> Rows:
     """Turn a call's arguments into arrays. Nothing here depends on traced values."""
     names = [column.name for column in columns]
-    if unknown := keywords.keys() - {
-        *names[len(data) :],
-        "weights",
-        "relative_variance",
-        "where",
-        "groups",
-        "num_groups",
-    }:
+    if unknown := keywords.keys() - {*names[len(data) :], *_KEYWORDS}:
         raise TypeError(
             f"Unexpected keyword `{min(unknown)}`. The data arguments are {', '.join(names)}, and the keywords are "
-            "weights, relative_variance, where, groups and num_groups."
+            f"{', '.join(_KEYWORDS)}."
         )
     values = [*data, *(keywords.get(column.name, column.default) for column in columns[len(data) :])]
     if len(values) > len(columns) or any(value is None for value in values):

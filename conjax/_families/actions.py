@@ -1,0 +1,144 @@
+"""What each method that takes data does once it is compiled: check, summarise, apply the formulas, and finish."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from conjax._core.checks import checked, is_explaining, quietly, require, spoil
+from conjax._core.domains import PROBABILITY
+from conjax._core.inputs import cast_to, float_dtype
+from conjax._core.tree import Tree
+from conjax._families import sequential
+from conjax._numerics.kernels import batch_kernel, map_in_pieces, on_one_cpu, unless_differentiated
+from conjax._statistics.base import Statistics
+from conjax._statistics.rows import Rows, check_shapes, clean
+
+if TYPE_CHECKING:
+    from conjax._families.model import Model
+
+_PIECE = 2**15
+
+
+def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[..., Any], number: int | None) -> Any:
+    """Promote and check everything, then run `action(model, rows or statistics, validity of each member)`."""
+    dtype = float_dtype((model, data[:3] if isinstance(data, Rows) else data))
+    model = cast_to(model, dtype)
+    valid = model._in_domains(matrices=False)
+    if isinstance(data, Statistics):
+        data = cast_to(data, dtype)
+        return action(model, model._accept(data), valid & data._is_valid(), *extra)
+    events = tuple(len(column.event) for column in model._columns)
+    rows = Rows(*cast_to(data[:3], dtype))._replace(
+        keep=data.keep, groups=data.groups, num_groups=number, events=events
+    )
+    batch = model.batch_shape
+    rows = check_shapes(rows, model._columns, model._data_sizes(), batch, model._needs_batched_data)
+    cleaned, in_range = clean(rows, model._columns)
+    if action in (leave_one_out, one_step_ahead):
+        return action(model, cleaned, valid & in_range, *extra)
+    if (
+        model._has_matrices
+        and rows.groups is None
+        and action in (update, log_evidence, condition)
+        and not is_explaining()
+    ):
+        return _in_cache(action, model, cleaned, valid)
+    return action(model, model._summarise(cleaned), valid & in_range, *extra)
+
+
+def _in_cache(action: Callable[..., Any], model: Model, rows: Rows, valid: Array) -> Any:
+    """Take a large batch through the whole action a block at a time, so that its many temporaries stay in cache."""
+
+    def plain(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
+        with quietly():
+            return action(model, model._summarise(Rows(*arrays)._replace(events=rows.events)), valid)
+
+    model_axes = jax.tree.unflatten(jax.tree.structure(model), [len(event) for _, _, event in model._items()])
+    blocked = batch_kernel(model_axes, (tuple(1 + axes for axes in rows.events), 1, 1), 0, blocked=True)(plain)
+    return unless_differentiated(blocked, plain)(model, rows[:3], valid)
+
+
+def _on_any_mesh(
+    model: Model, data: Any, extra: tuple[Any, ...], action: Callable[..., Any], number: int | None
+) -> Any:
+    """On a mesh with explicit axes, JAX must be told where a sum over sharded rows ends up: on every device."""
+    meshes = [mesh for leaf in jax.tree.leaves(data) if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes]
+    if not meshes or (action in (update, log_evidence, condition) and not _has_sharded_rows(model, data)):
+        return _dispatch(model, data, extra, action, number)
+    with jax.sharding.use_abstract_mesh(meshes[0]):
+        run = lambda model, data, extra: _dispatch(model, data, extra, action, number)
+        return jax.sharding.auto_axes(run, out_sharding=jax.sharding.PartitionSpec())(model, data, extra)
+
+
+def _has_sharded_rows(model: Model, data: Any) -> bool:
+    if not isinstance(data, Rows):
+        return False
+    spec, axes = jax.typeof(data.data[0]).sharding.spec, 1 + len(model._columns[0].event)
+    return data.groups is not None or any(spec[len(spec) - axes :])
+
+
+run = checked(_on_any_mesh, static=2)
+
+
+def usable(statistics: Any, valid: Array) -> Array:
+    message = "The data holds NaN, or overflows when squared. Drop such rows with `where=`, or rescale them."
+    return valid & require(statistics._finite(), message)
+
+
+def finish(posterior: Tree, ok: Array) -> Tree:
+    posterior = posterior._spoil(ok)
+    return posterior.broadcast_to(posterior.batch_shape)
+
+
+def statistics_of(model: Model, statistics: Any, valid: Array) -> Statistics:
+    # Statistics do not depend on the prior, so they take none of its batch axes.
+    statistics = statistics._compressed()
+    return statistics._spoil(usable(statistics, valid.any()))._filled()
+
+
+def update(model: Model, statistics: Any, valid: Array) -> Tree:
+    ok = usable(statistics, valid)
+    return finish(model._update(statistics), ok)
+
+
+def log_evidence(model: Model, statistics: Any, valid: Array) -> Array:
+    ok = usable(statistics, valid) & model._has_evidence()
+    members = math.prod(statistics.batch_shape) if isinstance(statistics, Statistics) else 0
+    if members < 2 * _PIECE or model.batch_shape or not on_one_cpu() or model._has_matrices:
+        return spoil(model._log_evidence(statistics), ok)
+    with quietly():  # one prior for a large batch: keep the temporaries, and those of the gradient, in cache
+        values = map_in_pieces(lambda model, part: model._log_evidence(part), model, statistics._flat(), _PIECE)
+    return spoil(values.reshape(statistics.batch_shape), ok)
+
+
+def condition(model: Model, statistics: Any, valid: Array) -> tuple[Tree, Array]:
+    ok, has_evidence = usable(statistics, valid), model._has_evidence()
+    posterior, log_evidence = model._condition(statistics)
+    return finish(posterior, ok), spoil(log_evidence, ok & has_evidence)
+
+
+def _by_row(model: Model, rows: Rows, valid: Array, predict: Callable[[], Any]) -> Any:
+    ok = sequential.at_rows(usable(model._summarise(rows), valid), rows)
+    with quietly():
+        predictions = predict()
+    whole = predictions._spoil(ok)
+    return whole.broadcast_to(jnp.broadcast_shapes(whole.batch_shape, (rows.n,)))
+
+
+def leave_one_out(model: Model, rows: Rows, valid: Array) -> Any:
+    return _by_row(model, rows, valid, lambda: model._leave_one_out(rows))
+
+
+def one_step_ahead(model: Model, rows: Rows, valid: Array, discount: Array | None) -> Any:
+    if discount is not None:
+        discount = cast_to(discount, rows.data[0].dtype)
+        if discount.ndim:
+            raise ValueError(f"`discount` must be one number, but has shape {discount.shape}. Use `jax.vmap` for more.")
+        valid &= require(PROBABILITY.contains(discount), "`discount` must be between 0 and 1, but is {}.", discount)
+    return _by_row(model, rows, valid, lambda: model._one_step_ahead(rows, discount))
