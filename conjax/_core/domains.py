@@ -46,7 +46,7 @@ def _from_log_cholesky(raw: Array) -> Array:
 
 def margin(matrix: Array) -> Array:
     """A factor on the diagonal, undone by the inverse map, that keeps every image definite after rounding."""
-    return 1 + 8 * matrix.shape[-1] * epsilon(matrix) * linalg.identity_like(matrix)
+    return 1 + (4 + 2 * matrix.shape[-1]) * epsilon(matrix) * linalg.identity_like(matrix)
 
 
 def _to_log_cholesky(matrix: Array) -> Array:

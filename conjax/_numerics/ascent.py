@@ -141,7 +141,8 @@ class _State(NamedTuple):
     length: Array  # the share of the planned step to try
     boost: Array
     least_gain: Array
-    idle: Array  # steps since the promised gain last halved
+    highest: Array
+    idle: Array  # steps since the value last rose, or the promised gain last halved
     steps: Array
 
 
@@ -165,11 +166,16 @@ def newton(expand: Callable[[Array, Array], Local], start: Array, terrain: Terra
         boost = jnp.where(accept & steady, 3.0, 1.0).astype(start.dtype)
         length = jnp.where(accept, 1, jnp.where((state.boost > 1).any(), 1, state.length / 4))
         here, reach = jax.tree.map(lambda new, old: jnp.where(accept, new, old), (there, reach), (here, state.reach))
-        progress = (here.gain < state.least_gain / 2) | (
-            accept & ((change > 1e-4) | here.escaping) & (moved != 0).any()
+        higher = first | (here.value > state.highest + here.noise)
+        leaving = accept & here.escaping & (moved != 0).any() & (state.steps < 100)
+        progress = higher | leaving | (here.gain < state.least_gain / 2)
+        least_gain, highest = (
+            jnp.where(progress, here.gain, state.least_gain),
+            jnp.where(higher, here.value, state.highest),
         )
-        least_gain = jnp.where(progress, here.gain, state.least_gain)
-        return _State(here, reach, length, boost, least_gain, jnp.where(progress, 0, state.idle + 1), state.steps + 1)
+        return _State(
+            here, reach, length, boost, least_gain, highest, jnp.where(progress, 0, state.idle + 1), state.steps + 1
+        )
 
     def unfinished(state: _State) -> Array:
         here = state.here
@@ -180,7 +186,7 @@ def newton(expand: Callable[[Array, Array], Local], start: Array, terrain: Terra
 
     zero, zeros, no = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.array(False)
     nowhere = Survey(start, zero, zero, zeros, zeros, zero, zeros > 0, no)
-    state = _State(nowhere, zeros + 3, zero + 1, zeros + 1, zero + jnp.inf, jnp.array(0), jnp.array(0))
+    state = _State(nowhere, zeros + 3, zero + 1, zeros + 1, zero + jnp.inf, zero, jnp.array(0), jnp.array(0))
     state = lax.while_loop(unfinished, attempt, state)
     here = state.here
     point = here.point + jnp.where(_nearly_there(here), here.step, 0)

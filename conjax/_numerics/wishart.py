@@ -84,7 +84,7 @@ def log_wishart_mixture(
         return pivots * (linalg.diagonal(relative) - (coupling**2).sum(-1))
 
     # The rounding error of a difference of pivots is multiplied by df, which only a strong prior makes large.
-    strong = df > 16 * (count + scatter.shape[-1])
+    strong = df > 2 * (count + scatter.shape[-1])
     growth = lax.cond(anywhere(strong), exact_growth, lambda: grown - pivots)
     growth -= lax.stop_gradient(jnp.where((count == 0)[..., None] & (linalg.diagonal(scatter) == 0), growth, 0))
     if spike is not None:
