@@ -249,3 +249,9 @@ def test_a_tall_evidence_is_good_to_a_fraction_of_a_nat(rng):
     with jax.enable_x64(True):
         want = float(ridge_oracle(X, y, np.ones(len(X)), 1.0)[0])
     assert_close(cj.Ridge().log_marginal_likelihood(X, y), want, rtol=0, atol=0.5)
+
+
+def test_a_group_too_large_for_a_plain_sum(rng):
+    x = 3000 + rng.standard_normal(30_000_000, np.float32)
+    got = cj.NormalGamma.reference().statistics(x, groups=np.zeros(len(x), np.int32))
+    assert_close(got.scatter[0], len(x) * x.var(dtype=float), rtol=1e-5)

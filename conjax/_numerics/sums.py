@@ -111,20 +111,19 @@ class Grouped(NamedTuple):
     def centre(self, x: Array, weights: Array | None) -> Array:
         rows = (lax.stop_gradient(x),) if weights is None else (centre_values(x, weights), centre_weights(weights))
 
-        def average(*centre: Array) -> Array:
-            """Of the rows, less any centre."""
+        def terms(x: Array, *weight: Array) -> tuple[Array, ...]:
+            return (weight[0] * x, weight[0]) if weight else (x,)
 
-            def terms(take: Take, ids: Array) -> tuple[Array, list[Array]]:
-                x, *w = (take(array, -1) for array in rows)
-                x -= sum(_look_up(c, ids) for c in centre)
-                return ids, [w[0] * x, w[0]] if w else [x]
+        def average(total: Array, *weight: Array) -> Array:
+            return ratio(total, weight[0] if weight else self.sizes(x.dtype))
 
-            sums = _scatter(terms, self.ids, self.number)
-            return ratio(sums[0], self.sizes(x.dtype) if weights is None else sums[1])
+        def improve(_: Array, centre: Array) -> Array:
+            return centre + average(*self.total(lambda x, *rest: terms(x - rest[-1], *rest[:-1]), rows, (centre,)))
 
-        # A long sum of values far from 0 is biased, so large groups get further passes.
-        passes = anywhere(self.counts > _RUN // 2).astype(int) + anywhere(self.counts > 2**16)
-        return lax.fori_loop(0, passes, lambda _, centre: centre + average(centre), average())
+        # A long plain sum is biased, so large groups get further passes.
+        sums = _scatter(lambda take, ids: (ids, list(terms(*(take(r, -1) for r in rows)))), self.ids, self.number)
+        passes = anywhere(self.counts > _RUN // 2).astype(int) + anywhere(self.counts > 2**20)
+        return lax.fori_loop(0, passes, improve, average(*sums))
 
 
 def _look_up(table: Array, ids: Array) -> Array:
