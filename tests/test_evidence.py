@@ -176,3 +176,10 @@ def test_any_ordinary_raw_is_a_valid_prior(rng):
     prior = cj.NormalInverseWishart(np.zeros(12), 1.0, 14.0, np.eye(12))
     raw = {name: 3 * rng.normal(size=value.shape) for name, value in cj.unconstrain(prior).items()}
     assert np.isfinite(cj.constrain(prior, raw).log_marginal_likelihood(rng.normal(size=(3, 12))))
+
+
+def test_a_batch_large_enough_to_be_sampled(rng):
+    x = 3 + 2 * rng.normal(size=(40_001, 1)) + rng.normal(size=(40_001, 3))
+    fit = cj.maximize_evidence(cj.NormalMean(0.0, 1.0, 1.0), x, tune=EVERYTHING)
+    assert fit.converged
+    assert_close([getattr(fit.prior, name) for name in EVERYTHING], analysis_of_variance(x), rtol=1e-5)

@@ -255,3 +255,23 @@ def test_a_group_too_large_for_a_plain_sum(rng):
     x = 3000 + rng.standard_normal(30_000_000, np.float32)
     got = cj.NormalGamma.reference().statistics(x, groups=np.zeros(len(x), np.int32))
     assert_close(got.scatter[0], len(x) * x.var(dtype=float), rtol=1e-5)
+
+
+def test_a_shared_prior_over_a_batch_that_goes_in_pieces(rng):
+    n = 2.0 + rng.poisson(5, 140_003)
+    mean, scatter = rounded(rng.normal(size=len(n))), rounded(rng.chisquare(n - 1))
+
+    def textbook(fields):
+        loc, kappa, alpha, beta = fields
+        after = beta + scatter / 2 + kappa * n * (mean - loc) ** 2 / (2 * (kappa + n))
+        gammas = jax.lax.lgamma(alpha + n / 2) - jax.lax.lgamma(alpha) + alpha * jnp.log(beta)
+        return gammas - (alpha + n / 2) * jnp.log(after) - (jnp.log1p(n / kappa) + n * np.log(2 * np.pi)) / 2
+
+    def with_slope(evidence):
+        values, pull_back = jax.vjp(evidence, jnp.array([0.5, 2.0, 3.0, 1.0]))
+        return np.asarray(values), np.asarray(pull_back(jnp.linspace(0, 1, len(n)))[0])
+
+    statistics = cj.Moments(n, mean, scatter)
+    got = with_slope(lambda fields: cj.NormalGamma(*fields).log_marginal_likelihood(statistics))
+    with jax.enable_x64(True):
+        assert_close(got, with_slope(textbook), rtol=2e-5)

@@ -150,3 +150,10 @@ def test_improper_rows_leave_the_gradient_of_the_others_finite(data):
     assert_close(jax.jit(jax.grad(chained))(0.7), jax.jit(jax.grad(ratio))(0.7))
     scalar = lambda y: cj.NormalGamma.reference().one_step_ahead(y)[2:].log_prob(y[2:]).sum()
     assert np.isfinite(jax.jit(jax.grad(scalar))(y)).all()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(40, 120), (30, 600)])
+def test_large_wide_problems(rng, rows, columns):
+    X, y = rng.normal(size=(rows, columns)), rng.normal(size=rows)
+    want = dense_evidence(np.ones((rows, 1)), 1e7 * X @ X.T, y, None)
+    assert_close(cj.Ridge(1e-7).log_marginal_likelihood(X, y), want)
