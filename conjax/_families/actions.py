@@ -22,7 +22,7 @@ from conjax._statistics.rows import Rows, check_shapes, clean
 if TYPE_CHECKING:
     from conjax._families.model import Model
 
-_PIECE = 2**16
+_PIECE = 2**15
 
 
 def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[..., Any], number: int | None) -> Any:
