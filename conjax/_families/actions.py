@@ -93,7 +93,7 @@ def usable(statistics: Any, valid: Array) -> Array:
 
 def finish(posterior: Tree, ok: Array) -> Tree:
     posterior = posterior._spoil(ok)
-    return posterior.broadcast_to(posterior.batch_shape)
+    return posterior._full()
 
 
 def statistics_of(model: Model, statistics: Any, valid: Array) -> Statistics:

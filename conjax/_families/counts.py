@@ -60,6 +60,6 @@ def log_dirichlet_evidence(concentration: Array, totals: Totals) -> Array:
 
 def overall_rates(totals: Totals) -> Array:
     """The positive rate of each kind of event over the whole batch."""
-    whole = totals.broadcast_to(totals.batch_shape)
+    whole = totals._full()
     exposure = whole.exposure.sum()
     return (whole.events.reshape(-1, whole.events.shape[-1]).sum(0) + 0.5) / jnp.where(exposure > 0, exposure, 1)

@@ -115,7 +115,7 @@ def refit_fragile(rows: Rows, predictions: Any, slack: Array, most: int, refit: 
         replace = lambda: select(dropped, refit(rows.without(dropped)), predictions)
         return lax.cond(anywhere(dropped), replace, lambda: predictions), None
 
-    predictions = predictions.broadcast_to(predictions.batch_shape)
+    predictions = predictions._full()
     passes = jnp.arange(1, 1 + min(rows.n, most + most // 100 + 1))
     return lax.cond(anywhere(fragile), lambda: lax.scan(one_pass, predictions, passes)[0], lambda: predictions)
 

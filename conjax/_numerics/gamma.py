@@ -53,11 +53,6 @@ def stirling_error(a: Array) -> Array:
     return jnp.where(large, _series(1 / jnp.where(large, a, reach)), below)
 
 
-def log_rising_factorial(a: Array, h: Array) -> Array:
-    """lnΓ(a + h) − lnΓ(a)."""
-    return log_gamma_mixture(a, jnp.ones_like(a), h, jnp.zeros_like(a))
-
-
 @jax.custom_jvp
 def log_gamma_mixture(alpha: Array, beta: Array, power: Array, decay: Array) -> Array:
     """ln E[λ^power exp(−decay λ)] for λ ~ Gamma(α, β), the evidence of every model with a gamma prior.

@@ -56,7 +56,7 @@ class Statistics(Tree):
         mine = jnp.arange(jax.lax.axis_size(axis_name)) == jax.lax.axis_index(axis_name)
         # A sum of one-hot parts, unlike `all_gather`, is known to `shard_map` to be the same on every device.
         place = lambda leaf, _: jnp.where(mine.reshape(-1, *(1,) * leaf.ndim), leaf, 0)
-        return jax.lax.psum(self.broadcast_to(self.batch_shape)._map(place), axis_name).pool(0)
+        return jax.lax.psum(self._full()._map(place), axis_name).pool(0)
 
     def _matching(self, other: Self) -> Self:
         if type(other) is not type(self) or any(vars(other)[name] != vars(self)[name] for name in self._statics):
@@ -68,7 +68,7 @@ class Statistics(Tree):
 
     def _filled(self) -> Self:
         """The form that users see, whose shapes stay the same from one step of a loop to the next."""
-        return self.broadcast_to(self.batch_shape)
+        return self._full()
 
     def _flat(self) -> Self:
         """The same members along one batch axis."""
@@ -107,7 +107,7 @@ class Statistics(Tree):
 
 
 def _pool_along(statistics: Statistics, axis: int) -> Statistics:
-    whole = statistics.broadcast_to(statistics.batch_shape)
+    whole = statistics._full()
     return whole._map(lambda leaf, _: jnp.moveaxis(leaf, axis, 0))._pool()._filled()
 
 

@@ -27,7 +27,7 @@ def typical(values: Array, axes: Any = None, otherwise: Array | float = 1.0) -> 
 
 
 def overview(moments: Any) -> Overview:
-    moments = moments.broadcast_to(moments.batch_shape)
+    moments = moments._full()
     axes = tuple(range(len(moments.batch_shape)))
     count, squares = expand(moments.count, moments._axes), moments._squares(moments.scatter)
     seen, spare = jnp.minimum(count, 1), jnp.maximum(count - 1, 0)
@@ -46,7 +46,7 @@ def overview(moments: Any) -> Overview:
 
 def covariances(moments: Any) -> tuple[Array, Array]:
     """Positive definite counterparts of `within` and `between`, for vector moments."""
-    seen, moments = overview(moments), moments.broadcast_to(moments.batch_shape)
+    seen, moments = overview(moments), moments._full()
     d, count = len(seen.mean), moments.count.reshape(-1)
     gaps = jnp.minimum(count, 1)[:, None] * (moments.mean.reshape(-1, d) - seen.mean)
     within = ratio(moments.scatter.reshape(-1, d, d).sum(0), jnp.maximum(count - 1, 0).sum())
