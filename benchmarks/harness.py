@@ -43,7 +43,7 @@ def _memory(contest: Contest) -> float | None:
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
 
 
-def run(contest: Contest, seconds: float = 0.5) -> Result:
+def run(contest: Contest, seconds: float = 0.5, rest: float = 0.15) -> Result:
     """Median warm times. Contenders take turns in three rounds, so that a drifting machine favours none."""
     first_call, want = _call(contest.ours, contest.arguments)
     for name, rival in contest.rivals.items():
@@ -53,7 +53,7 @@ def run(contest: Contest, seconds: float = 0.5) -> Result:
     times: dict[str, list[float]] = {}
     for _ in range(3):
         for name, function in ({"conjax": contest.ours} | contest.rivals).items():
-            time.sleep(0.15)  # OpenBLAS threads spin for a while after their last job
+            time.sleep(rest)  # OpenBLAS threads spin for a while after their last job
             end = time.perf_counter() + seconds / 3
             while True:
                 times.setdefault(name, []).append(_call(function, contest.arguments)[0])

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array
 
+from conjax._core.blocks import in_blocks
 from conjax._core.checks import quietly
 from conjax._core.methods import method
 from conjax._core.tree import Tree
@@ -26,6 +27,19 @@ def formula(function: F, static: tuple[str, ...] = ()) -> F:
     return method(function, static=static, validate=_validated_quietly)
 
 
+def pointwise(function: F) -> F:
+    """`formula`, for a costly function of each member and one argument. A large batch goes in blocks."""
+
+    @functools.wraps(function)
+    def blocked(self: Any, **argument: Array) -> Any:
+        (value,) = argument.values()
+        if value.ndim < self._event_axes:
+            return function(self, value)  # for its error
+        return in_blocks(function, self, value, scratch=self._scratch, axes=(None, self._event_axes))
+
+    return formula(cast(F, blocked))
+
+
 sampler = functools.partial(formula, static=("shape",))
 
 
@@ -35,6 +49,9 @@ def as_shape(shape: Shape) -> tuple[int, ...]:
 
 class Distribution(Tree):
     """A batch of probability distributions. Arguments broadcast against the batch as NumPy would."""
+
+    _event_axes: ClassVar[int] = 0
+    _scratch: ClassVar[float] = 4  # see `batch_kernel`
 
     @property
     def variance(self) -> Array:

@@ -8,7 +8,7 @@ from conjax._core.checks import spoil
 from conjax._core.domains import POSITIVE, Domain
 from conjax._core.inputs import Input
 from conjax._core.tree import Leaf, field
-from conjax._distributions.base import Distribution, Shape, formula, sampler
+from conjax._distributions.base import Distribution, Shape, formula, pointwise, sampler
 from conjax._distributions.beta import Beta, Dirichlet, check_categories
 from conjax._distributions.gamma import Gamma
 from conjax._distributions.scalar import ScalarDistribution
@@ -138,7 +138,9 @@ class DirichletMultinomial(Distribution):
     trials: Leaf = field(COUNT)
     concentration: Leaf = field(POSITIVE, "k")
 
-    @formula
+    _event_axes = 1
+
+    @pointwise
     def log_prob(self, x: Input) -> Array:
         """The log probability of counts `x` (..., k). It is −inf unless they are whole and sum to `trials`."""
         check_categories(x, self.concentration)

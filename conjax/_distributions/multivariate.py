@@ -12,12 +12,12 @@ from conjax._core.checks import require, spoil_events
 from conjax._core.domains import DEFINITE, POSITIVE, REAL
 from conjax._core.inputs import Input
 from conjax._core.tree import Leaf, field, hidden, private
-from conjax._distributions.base import Distribution, Shape, as_shape, formula, sampler
+from conjax._distributions.base import Distribution, Shape, as_shape, formula, pointwise, sampler
 from conjax._distributions.gamma import Gamma
 from conjax._distributions.normal import Normal, StudentT
 from conjax._distributions.wishart import InverseWishart
 from conjax._numerics import linalg
-from conjax._numerics.elementary import LOG_2PI, deviation, divide, expand
+from conjax._numerics.elementary import LOG_2PI, deviation, divide, expand, total
 from conjax._numerics.gamma import log_gamma_mixture
 from conjax._numerics.wishart import log_wishart_mixture
 
@@ -28,7 +28,8 @@ class _Scaled(Distribution):
     """A location plus noise that is shaped by the positive definite matrix in the field `_matrix_name`."""
 
     _matrix_name: ClassVar[str]
-    _event_axes: ClassVar[int] = 1
+    _event_axes = 1
+    _scratch = 1
 
     # A triangular root of that matrix, where a family had one: it is cheaper, and has twice the digits.
     # A zero on its diagonal is a coordinate that is fixed.
@@ -60,9 +61,8 @@ class _Scaled(Distribution):
         root, deviations = (root[..., ::-1, ::-1], deviations[..., ::-1, :]) if self._upper else (root, deviations)
         fixed = linalg.diagonal(root) == 0
         root += linalg.diagonal_matrix(fixed.astype(root.dtype))
-        outside = (fixed[..., None] & (deviations != 0)).any((-2, -1))
-        outside |= jnp.isinf(deviations).any((-2, -1))
-        log_root = jnp.where(outside, jnp.inf, linalg.log_determinant(root) / 2)
+        outside = (fixed[..., None] & (deviations != 0)) | jnp.isinf(deviations)
+        log_root = jnp.where(total(total(outside)), jnp.inf, linalg.log_determinant(root) / 2)
         return (
             linalg.solve(root, jnp.where(jnp.isinf(deviations), 0, deviations)),
             (~fixed).sum(-1).astype(root.dtype),
@@ -179,10 +179,10 @@ class MultivariateNormal(_Elliptical):
     def _scalar(self, loc: Array, scale: Array, axes: int) -> Normal:
         return Normal._make(loc, scale)
 
-    @formula
+    @pointwise
     def log_prob(self, x: Input) -> Array:
         whitened, size, log_root = self._whiten(self._deviations(x)[..., None])
-        return -(size * LOG_2PI + (whitened**2).sum((-2, -1))) / 2 - log_root
+        return -(size * LOG_2PI + total(whitened[..., 0] ** 2)) / 2 - log_root
 
     @sampler
     def sample(self, key: Array, shape: Shape = ()) -> Array:
@@ -211,10 +211,10 @@ class MultivariateStudentT(_Elliptical):
         inflation = expand(StudentT._make(self.df, jnp.zeros_like(self.df), jnp.ones_like(self.df)).variance, 2)
         return jnp.broadcast_to(inflation * self.scale_matrix, self.batch_shape + self.scale_matrix.shape[-2:])
 
-    @formula
+    @pointwise
     def log_prob(self, x: Input) -> Array:
         whitened, size, log_root = self._whiten(self._deviations(x)[..., None])
-        mixture = log_gamma_mixture(self.df / 2, self.df / 2, size / 2, (whitened**2).sum((-2, -1)) / 2)
+        mixture = log_gamma_mixture(self.df / 2, self.df / 2, size / 2, total(whitened[..., 0] ** 2) / 2)
         return mixture - size * LOG_2PI / 2 - log_root
 
     @sampler
@@ -245,7 +245,7 @@ class MatrixStudentT(_Scaled):
         scales = (deviation(linalg.diagonal(matrix)) for matrix in (self.row_scale, self.column_scale))
         return StudentT._make(expand(self.df, 2), self.loc, linalg.outer(*scales))
 
-    @formula
+    @pointwise
     def log_prob(self, x: Input) -> Array:
         (whitened, size, log_root), mixing = self._whiten(self._deviations(x)), self._mixing()
         mixture = log_wishart_mixture(

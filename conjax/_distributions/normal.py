@@ -83,6 +83,8 @@ class Normal(_Symmetric):
     loc: Leaf = field(REAL)
     scale: Leaf = field(NON_NEGATIVE)
 
+    _scratch = 0
+
     def _standard_log_prob(self, z: Array) -> Array:
         return -(z * z + LOG_2PI) / 2
 
@@ -118,6 +120,8 @@ class StudentT(_Symmetric):
     df: Leaf = field(POSITIVE_OR_INFINITE)
     loc: Leaf = field(REAL)
     scale: Leaf = field(NON_NEGATIVE)
+
+    _scratch = 1
 
     def _validated(self) -> Self:
         """`df` keeps its own shape, so that members who share it share the work of a quantile."""

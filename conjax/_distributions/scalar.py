@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from conjax._core.checks import require, spoil
 from conjax._core.inputs import Input
-from conjax._distributions.base import Distribution, Shape, as_shape, formula
+from conjax._distributions.base import Distribution, Shape, as_shape, formula, pointwise
 
 
 class ScalarDistribution(Distribution):
@@ -45,17 +45,17 @@ class ScalarDistribution(Distribution):
             value = spoil(value, ~jnp.isnan(leaf))
         return value
 
-    @formula
+    @pointwise
     def log_prob(self, x: Input) -> Array:
         """The log density at `x`, or for counts the log probability. It is −inf off the support."""
         return self._keeping_nan(self._log_prob(x), x)
 
-    @formula
+    @pointwise
     def log_cdf(self, x: Input) -> Array:
         """ln P(X ≤ x), which stays right where `cdf` underflows."""
         return self._keeping_nan(self._log_tails(x)[0], x)
 
-    @formula
+    @pointwise
     def log_sf(self, x: Input) -> Array:
         """ln P(X > x), which stays right where `sf` underflows."""
         return self._keeping_nan(self._log_tails(x)[1], x)
@@ -70,13 +70,13 @@ class ScalarDistribution(Distribution):
         """P(X > x). Unlike `1 - cdf(x)`, it keeps its digits in the upper tail."""
         return jnp.exp(self.log_sf(x))
 
-    @formula
+    @pointwise
     def quantile(self, q: Input) -> Array:
         """The least x in the support with `cdf(x) >= q`."""
         q = _probability("q", q)
         return self._keeping_nan(self._quantile(q, 1 - q), q)
 
-    @formula
+    @pointwise
     def interval(self, level: Input) -> tuple[Array, Array]:
         """The ends `(lower, upper)` of the interval that holds `level` of the mass and leaves equal tails."""
         level = _probability("level", level)

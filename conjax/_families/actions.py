@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from conjax._core.checks import checked, is_explaining, quietly, require, spoil
+from conjax._core.blocks import in_blocks
+from conjax._core.checks import checked, quietly, require, spoil
 from conjax._core.domains import PROBABILITY
 from conjax._core.inputs import cast_to, float_dtype
 from conjax._core.tree import Tree
 from conjax._families import sequential
-from conjax._numerics.kernels import batch_kernel, map_in_pieces, on_one_cpu, unless_differentiated
+from conjax._numerics.kernels import map_in_pieces, on_one_cpu
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Rows, check_shapes, clean
 
@@ -32,7 +33,10 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     valid = model._in_domains(matrices=False)
     if isinstance(data, Statistics):
         data = cast_to(data, dtype)
-        return action(model, model._accept(data), valid & data._is_valid(), *extra)
+        statistics, valid = model._accept(data), valid & data._is_valid()
+        if action in (update, condition) and isinstance(statistics, Statistics):
+            return in_blocks(action, model, statistics, valid, scratch=model._has_matrices)
+        return action(model, statistics, valid, *extra)
     events = tuple(len(column.event) for column in model._columns)
     rows = Rows(*cast_to(data[:3], dtype))._replace(
         keep=data.keep, groups=data.groups, num_groups=number, events=events
@@ -42,26 +46,15 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     cleaned, in_range = clean(rows, model._columns)
     if action in (leave_one_out, one_step_ahead):
         return action(model, cleaned, valid & in_range, *extra)
-    if (
-        model._has_matrices
-        and rows.groups is None
-        and action in (update, log_evidence, condition)
-        and not is_explaining()
-    ):
-        return _in_cache(action, model, cleaned, valid)
-    return action(model, model._summarise(cleaned), valid & in_range, *extra)
+    if action not in (update, log_evidence, condition) or rows.groups is not None:
+        return action(model, model._summarise(cleaned), valid & in_range, *extra)
 
+    def on_rows(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
+        return action(model, model._summarise(clean(Rows(*arrays, events=events), model._columns)[0]), valid)
 
-def _in_cache(action: Callable[..., Any], model: Model, rows: Rows, valid: Array) -> Any:
-    """Take a large batch through the whole action a block at a time, so that its many temporaries stay in cache."""
-
-    def plain(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
-        with quietly():
-            return action(model, model._summarise(Rows(*arrays)._replace(events=rows.events)), valid)
-
-    model_axes = jax.tree.unflatten(jax.tree.structure(model), [len(event) for _, _, event in model._items()])
-    blocked = batch_kernel(model_axes, (tuple(1 + axes for axes in rows.events), 1, 1), 0, blocked=True)(plain)
-    return unless_differentiated(blocked, plain)(model, rows[:3], valid)
+    axes = None, (tuple(1 + axes for axes in events), 1, 1, 1), None
+    scratch = model._has_matrices or not model._is_gaussian or cleaned.precision is not None
+    return in_blocks(on_rows, model, rows[:4], valid, scratch=scratch, axes=axes)
 
 
 def _on_any_mesh(

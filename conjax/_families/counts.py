@@ -1,6 +1,8 @@
 """What the families for counts and waiting times share."""
 
-from typing import Any, ClassVar
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +10,7 @@ from jax import Array
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE
 from conjax._families.family import Family
+from conjax._numerics.elementary import divide, total
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Rows
@@ -29,6 +32,17 @@ class CountFamily(Family):
             raise TypeError(f"{type(self).__name__} takes {self._likelihood} totals, not {totals.likelihood} ones.")
         return totals
 
+    def _summarise_each(self, rows: Rows) -> Totals:
+        return self._summarise(rows.singly())
+
+    def _without(self, whole: Totals, row: Totals) -> tuple[Self, Array, int]:
+        """What counts is the share of a field that is left, as the prior's part of it is safe."""
+        after = self._update(whole)
+        rest = after._update(row._with(events=-row.events, exposure=-row.exposure))
+        shares = after._map(lambda leaf, axes, left: divide(left, leaf), rest)
+        least = [share.min(-1) if event else share for name, share, event in shares._items() if name[0] != "_"]
+        return rest, functools.reduce(jnp.minimum, least), whole.events.shape[-1] + 1
+
     def _size_for(self, name: str, value: Array) -> Array:
         """The trials or exposure of a prediction."""
         return spoil(
@@ -40,22 +54,23 @@ class CountFamily(Family):
         return (jnp.where(NON_NEGATIVE.contains(size), size, 1),)
 
 
-def multinomial_totals(rows: Rows, counts: Array, trials: Array) -> Totals:
+def multinomial_totals(rows: Rows, counts: Sequence[Array], trials: Array) -> Totals:
     """A multinomial is independent Poisson counts, given their total."""
 
-    def row(counts: Array, trials: Array, rates: Array) -> Array:
-        peaks = log_poisson_peak(counts).sum(0) - log_poisson_peak(trials)  # first, as it is exactly 0 for one trial
-        return peaks - poisson_deviance(counts, trials * rates).sum(0)
+    def row(counts: list[Array], trials: Array, rates: list[Array]) -> Array:
+        peaks = sum(total(log_poisson_peak(k)) for k in counts) - log_poisson_peak(trials)  # exactly 0 for one trial
+        return peaks - sum(
+            total(poisson_deviance(k, trials[..., None] * r)) for k, r in zip(counts, rates, strict=True)
+        )
 
     return Totals._count(rows, counts, trials, row, "multinomial")
 
 
 def log_dirichlet_evidence(concentration: Array, totals: Totals) -> Array:
     """Likewise a Dirichlet is independent gammas, given their total."""
-    total, trials = concentration.sum(-1), totals.exposure
-    return totals._log_mixture(concentration, total) - log_poisson_mixture(
-        total, total, trials, trials, jnp.ones_like(total)
-    )
+    strength, trials = total(concentration), totals.exposure
+    given = log_poisson_mixture(strength, strength, trials, trials, jnp.ones_like(strength))
+    return totals._log_mixture(concentration, strength) - given
 
 
 def overall_rates(totals: Totals) -> Array:

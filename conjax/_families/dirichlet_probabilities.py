@@ -13,6 +13,7 @@ from conjax._distributions.beta import Dirichlet
 from conjax._distributions.counts import DirichletMultinomial
 from conjax._families.counts import STRENGTHS, CountFamily, log_dirichlet_evidence, multinomial_totals, overall_rates
 from conjax._families.parameters import Probabilities
+from conjax._numerics.elementary import total
 from conjax._statistics.rows import Column, Rows
 from conjax._statistics.totals import Totals
 
@@ -36,7 +37,7 @@ class DirichletProbabilities(CountFamily):
         return self._predict(self._size_for("trials", trials))
 
     def _summarise(self, rows: Rows) -> Totals:
-        return multinomial_totals(rows, rows.data[0], rows.data[0].sum(-1))
+        return multinomial_totals(rows, rows.data, total(rows.data[0]))
 
     def _update(self, statistics: Totals) -> "DirichletProbabilities":
         return self._plus(concentration=statistics.events)

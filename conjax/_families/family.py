@@ -106,6 +106,14 @@ class Family(Model):
         """What `_predictive` needs to know of each row."""
         return ()
 
+    def _summarise_each(self, rows: Rows) -> Any:
+        """The statistics of each row by itself."""
+        raise NotImplementedError
+
+    def _without(self, whole: Any, row: Any) -> tuple[Self, Array, int]:
+        """The posterior given all but one row, by subtraction; its `slack`, and `most`, as for `refit_fragile`."""
+        raise NotImplementedError
+
     # Shared
 
     def _require_proper(self) -> Array:
@@ -148,6 +156,13 @@ class GaussianFamily(Family):
 
     def _row_arguments(self, rows: Rows) -> tuple[Any, ...]:
         return (rows.noise_multiple,)
+
+    def _summarise_each(self, rows: Rows) -> Any:
+        return self._statistics._each(rows)  # type: ignore[attr-defined]
+
+    def _without(self, whole: Any, row: Any) -> tuple[Self, Array, int]:
+        rest = whole._merge(row._with(**{name: -vars(row)[name] for name in ("count", "_weight", "_log_variance")}))
+        return self._update(rest), 1 - row._leverage(whole), 1 + row._sizes().get("d", 1)
 
 
 def checked_relative_variance(value: Array) -> Array:

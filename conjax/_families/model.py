@@ -136,7 +136,7 @@ class Model(Tree):
         return None
 
     def _leave_one_out(self, rows: Rows) -> Any:
-        return sequential.predict(self, rows, sequential.all_but_each(self, rows))
+        return sequential.leave_one_out(self, rows)
 
     def _one_step_ahead(self, rows: Rows, discount: Array | None) -> Any:
         return sequential.one_step_ahead(self, rows, discount)

@@ -9,14 +9,13 @@ from conjax._core.domains import DEFINITE, DEFINITE_OR_INFINITE, REAL, is_infini
 from conjax._core.inputs import Input
 from conjax._core.tree import Leaf, field
 from conjax._distributions.multivariate import MultivariateNormal
-from conjax._families import sequential
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import Mean
 from conjax._numerics import linalg
 from conjax._numerics.elementary import LOG_2PI, accumulate, expand
 from conjax._statistics.moments import VectorMoments
 from conjax._statistics.overview import covariances, overview
-from conjax._statistics.rows import Column, Rows
+from conjax._statistics.rows import Column
 
 
 class MultivariateNormalMean(GaussianFamily):
@@ -82,12 +81,6 @@ class MultivariateNormalMean(GaussianFamily):
     def _predictive(self, relative_variance: Array) -> MultivariateNormal:
         covariance = self.covariance + expand(relative_variance, 2) * self.noise_covariance
         return MultivariateNormal._make(self.loc, covariance, _root=linalg.cholesky(covariance))
-
-    def _leave_one_out(self, rows: Rows) -> MultivariateNormal:
-        others = sequential.all_but_each(self, rows)
-        if rows.precision is None and rows.groups is None:  # all rows leave the same weight, so factorise once
-            others = others._with(_weight=jnp.array(max(rows.n - 1, 0), self.loc.dtype))
-        return sequential.predict(self, rows, others)
 
     def _starts(self, statistics: VectorMoments) -> list[dict[str, Array]]:
         mean, (within, between) = overview(statistics).mean, covariances(statistics)

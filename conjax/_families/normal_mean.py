@@ -64,7 +64,12 @@ class NormalMean(GaussianFamily):
     def _log_evidence(self, statistics: Moments) -> Array:
         _, keep, per_weight = shrink(self._pair("variance"), self.noise_variance, statistics._weight)
         squares = divide(statistics._pull(self._pair("loc"), keep, per_weight)[1], self.noise_variance)
-        narrowing = log1p(statistics._weight * divide(self.variance, self.noise_variance))
+        # Where v / σ² leaves the range of floats, take the limit of the two terms that hold it.
+        vast = _is_vast(self.variance, self.noise_variance, statistics._weight)
+        narrowing = log1p(statistics._weight * divide(jnp.where(vast, 0, self.variance), self.noise_variance))
+        variance, weight = (jnp.where(vast, v, 1) for v in (self.variance, statistics._weight))
+        limit = log(variance) - log(self.noise_variance) + divide(statistics._gap(self._pair("loc")) ** 2, variance)
+        narrowing += jnp.where(vast & (weight > 0), limit + log(jnp.where(weight > 0, weight, 1)), 0)
         noise = statistics.count * (LOG_2PI + log(self.noise_variance)) + statistics._log_variance
         return -(noise + narrowing + squares) / 2
 
@@ -85,7 +90,7 @@ class NormalMean(GaussianFamily):
 
 def shrink(variance: Pair, noise_variance: Array | float, weight: Array) -> tuple[Pair, Array, Array]:
     """v' = v σ² / (σ² + n v), for any v from 0 to infinity; then v'/v and v'/σ²."""
-    flat = jnp.isinf(variance[0])
+    flat = _is_vast(variance[0], noise_variance, weight)
     relative = divide(jnp.where(flat, 0, variance[0]), noise_variance)
     keep = divide(1.0, 1 + weight * relative)
     per_weight = jnp.where(flat, ratio(1.0, weight), relative * keep)
@@ -94,6 +99,11 @@ def shrink(variance: Pair, noise_variance: Array | float, weight: Array) -> tupl
     small, after = keep >= 0.5, per_weight * noise_variance
     step = jnp.where(small, -after * (weight * relative), 0)
     return accumulate(jnp.where(small, variance[0], after), jnp.where(small, variance[1], 0), step), keep, per_weight
+
+
+def _is_vast(variance: Array, noise_variance: Array | float, weight: Array) -> Array:
+    relative = variance / noise_variance
+    return jnp.isinf(relative) | (weight * relative > jnp.finfo(relative.dtype).max ** 0.8)
 
 
 def _over(name: str, numerator: Array | float, value: Array) -> Array:

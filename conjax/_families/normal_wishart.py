@@ -130,7 +130,8 @@ class _MeanAndMatrix(GaussianFamily):
         # An outlier can leave the whole posterior unresolved, and yet be predictable from the rest.
         outlier = (precision * (((rows.data[0] - whole.loc) ** 2) / linalg.diagonal(whole._psi)).max(-1)) > kept / 2
         slack = jnp.where(proper, slack, jnp.where(outlier, 0, 1).astype(slack.dtype))
-        return sequential.refit_fragile(rows, quick, slack, 2 * gap.shape[-1] + 1, lambda rows: predict(*fit(rows)))
+        refit = lambda rows: predict(*fit(rows))
+        return sequential.refit_fragile(rows, quick, sequential.is_fragile(slack), 2 * gap.shape[-1] + 1, refit)
 
     def _mean_given(self, root: Array, upper: bool) -> MultivariateNormal:
         """The distribution of μ, given a triangular root of Σ."""

@@ -1,6 +1,5 @@
 """Predicting each row from the rows before it, or from all the others."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from conjax._core.blocks import in_blocks
 from conjax._numerics.elementary import expand, is_double
 from conjax._numerics.kernels import anywhere
-from conjax._numerics.packing import sort_by_group
+from conjax._numerics.packing import ranks_in_groups
+from conjax._numerics.running import Running
 from conjax._statistics.rows import Rows
 
 
@@ -29,29 +30,53 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return if_true._map(lambda a, axes, b: jnp.where(expand(condition, axes), a, b), if_false)
 
 
+def leave_one_out(family: Any, rows: Rows) -> Any:
+    """Subtract each row from the total, except for the few, such as an outlier, that make up most of it."""
+    own, arguments, most = tree_at_rows(family, rows), family._row_arguments(rows), 0
+
+    def subtract(own: Any, whole: Any, row: Any, *arguments: Array) -> tuple[Any, Array]:
+        nonlocal most
+        rest, slack, most = own._without(whole, row)
+        fragile = slack < (2**-12 if is_double(slack) else 2**-5)
+        predictions = _predict(rest._shielded(~fragile), *arguments)
+        return predictions, jnp.broadcast_to(fragile, predictions.batch_shape)
+
+    summarise = lambda rows: tree_at_rows(family._summarise(rows), rows)
+    quick, fragile = in_blocks(subtract, own, summarise(rows), family._summarise_each(rows), *arguments, scratch=1)
+    return refit_fragile(rows, quick, fragile, most, lambda rows: _predict(own._update(summarise(rows)), *arguments))
+
+
 def one_step_ahead(family: Any, rows: Rows, discount: Array | None) -> Any:
-    return predict(family, rows, _earlier(family._summarise(rows.singly()), rows, discount, reverse=False))
+    earlier = _earlier(family, rows, discount) if rows.n else family._summarise_each(rows)
+    predict = lambda own, earlier, *arguments: _predict(own._update(earlier), *arguments)
+    return in_blocks(predict, tree_at_rows(family, rows), earlier, *family._row_arguments(rows), scratch=0)
 
 
-def all_but_each(family: Any, rows: Rows) -> Any:
-    """Each row's statistics of the others. Subtracting it from the total would fail for an outlier, so merge."""
-    each = family._summarise(rows.singly())
-    before, after = (_earlier(each, rows, None, reverse) for reverse in (False, True))
-    return before._merge(after)
-
-
-def predict(family: Any, rows: Rows, statistics: Any) -> Any:
-    posterior = tree_at_rows(family, rows)._update(statistics)
+def _predict(posterior: Any, *arguments: Array) -> Any:
     proper = posterior._is_proper()
-    return posterior._shielded(proper)._predictive(*family._row_arguments(rows))._blanked(proper)
+    return posterior._shielded(proper)._predictive(*arguments)._blanked(proper)._full()
 
 
-def row_order(rows: Rows, reverse: bool = False) -> tuple[Array, Array]:
+def _earlier(family: Any, rows: Rows, discount: Array | None) -> Any:
+    """For each row, the statistics of the earlier rows of its group."""
+    grouped, (order, starts) = rows.groups is not None, row_order(rows)
+    take = lambda array, axes, index: jnp.take(array, index, axis=-1 - axes, mode="clip") if grouped else array
+    ordered = rows.map(lambda array, axes: take(array, axes, order))
+    over = Running(None if discount is None else row_decay(ordered, discount), starts if grouped else None)
+    totals = family._summarise_each(ordered)._running(over)
+    place = jnp.zeros_like(order).at[order].set(jnp.arange(rows.n))
+    varies = lambda leaf, axes: leaf.ndim > axes and leaf.shape[-1 - axes] == rows.n
+    return totals._map(lambda leaf, axes: take(over.previous(leaf, axes), axes, place) if varies(leaf, axes) else leaf)
+
+
+def row_order(rows: Rows) -> tuple[Array, Array]:
     """The order that brings each group's rows together, and which places in it start a group."""
-    order = jnp.arange(rows.n) if rows.groups is None else sort_by_group(rows.groups, rows.num_groups)[0]
-    order = order[::-1] if reverse else order
-    ids = jnp.zeros_like(order) if rows.groups is None else rows.groups[order]
-    return order, jnp.diff(ids, prepend=-1) != 0
+    index = jnp.arange(rows.n)
+    if rows.groups is None:
+        return index, index == 0
+    ranks, counts = ranks_in_groups(rows.groups, rows.num_groups)
+    order = jnp.zeros_like(index).at[(jnp.cumsum(counts) - counts)[rows.groups] + ranks].set(index)
+    return order, ranks[order] == 0
 
 
 def row_decay(rows: Rows, discount: Array) -> Array:
@@ -59,65 +84,30 @@ def row_decay(rows: Rows, discount: Array) -> Array:
     return jnp.broadcast_to(discount, rows.n) if rows.keep is None else jnp.where(rows.keep, discount, 1)
 
 
-def _earlier(each: Any, rows: Rows, discount: Array | None, reverse: bool) -> Any:
-    """For each row, the merged statistics of the earlier rows of its group.
-
-    The rows form a square of side √n. One loop runs along all its lines at once, and a second carries the lines'
-    totals forward, so the work is linear and the compiled program does not grow with n.
-    """
-    n, shape = rows.n, (*rows.batch_shape, rows.n)
-    if n == 0:
-        return each
-    width = math.isqrt(n - 1) + 1
-    order, starts = row_order(rows, reverse)
-    # Each place holds the row before it, so that a running total stops short of the row itself.
-    places = jnp.minimum(jnp.arange(width * -(-n // width)), n - 1).reshape(-1, width).T
-    source, starts = order[places - 1], starts[places].reshape(*places.shape, *(1,) * (len(shape) - 1))
-    arrange = lambda leaf, axes: jnp.moveaxis(leaf, -1 - axes, 0)[source]
-    each = each.broadcast_to(shape)._map(arrange)
-    each = select(starts, jax.tree.map(jnp.zeros_like, each), each)
-    decay = None if discount is None else arrange(jnp.broadcast_to(row_decay(rows, discount), shape), 0)
-
-    def join(first: Any, second: Any) -> Any:
-        (past, past_start, past_decay), (present, start, decay) = first, second
-        merged = (past if decay is None else past._discount(decay))._merge(present)
-        return select(start, present, merged), past_start | start, None if decay is None else past_decay * decay
-
-    def running(items: Any) -> tuple[Any, Any]:
-        empty = (
-            *jax.tree.map(lambda a: jnp.zeros_like(a[0]), items[:2]),
-            None if decay is None else jnp.ones_like(items[2][0]),
-        )
-        return lax.scan(lambda state, item: (new := join(state, item), (state, new)), empty, items)
-
-    totals, (_, within) = running((each, starts, decay))
-    _, (carried, _) = running(totals)
-    merged = join(carried, within)[0]
-    place = jnp.zeros_like(order).at[order].set(jnp.arange(n))
-    return merged._map(lambda leaf, axes: jnp.moveaxis(leaf[place % width, place // width], 0, -1 - axes))
-
-
-def refit_fragile(rows: Rows, predictions: Any, slack: Array, most: int, refit: Callable[[Rows], Any]) -> Any:
+def refit_fragile(rows: Rows, predictions: Any, fragile: Array, most: int, refit: Callable[[Rows], Any]) -> Any:
     """Replace closed-form leave-one-out predictions by refits, for rows that the fit leans on almost entirely.
 
-    `slack` is 1 less a row's leverage; the closed form divides by it. Leverages add up to at most `most`, so few rows
-    are fragile, and each pass refits without one of them in every group and batch member at once.
+    A row's slack is 1 less its leverage, and the closed form divides by it. Leverages add up to at most `most`, so few
+    rows are `fragile`, and each pass refits without one of them in every group and batch member at once.
     """
-    fragile = jnp.broadcast_to(is_fragile(slack), predictions.batch_shape)
-    order, starts = row_order(rows)
-    seen = jnp.cumsum(fragile[..., order], -1)
-    before = lax.cummax(jnp.where(starts, seen - fragile[..., order], 0), seen.ndim - 1)
-    turn = jnp.where(fragile, jnp.zeros_like(seen).at[..., order].set(seen - before), 0)
+    predictions, index = predictions._full(), jnp.arange(rows.n)
+
+    def replace(predictions: Any, pending: Array) -> tuple[Any, Array]:
+        places = jnp.where(pending, index, -1)
+        if rows.groups is None:
+            last = places.max(-1, initial=-1)
+        else:
+            last = jnp.full((*places.shape[:-1], rows.num_groups), -1).at[..., rows.groups].max(places)
+        dropped = index == at_rows(last, rows)
+        return select(dropped, refit(rows.without(dropped)), predictions), pending & ~dropped
 
     @jax.checkpoint
-    def one_pass(predictions: Any, number: Array) -> tuple[Any, None]:
-        dropped = turn == number
-        replace = lambda: select(dropped, refit(rows.without(dropped)), predictions)
-        return lax.cond(anywhere(dropped), replace, lambda: predictions), None
+    def one_pass(state: tuple[Any, Array], _: None) -> tuple[Any, None]:
+        return lax.cond(anywhere(state[1]), replace, lambda *state: state, *state), None
 
-    predictions = predictions._full()
-    passes = jnp.arange(1, 1 + min(rows.n, most + most // 100 + 1))
-    return lax.cond(anywhere(fragile), lambda: lax.scan(one_pass, predictions, passes)[0], lambda: predictions)
+    start = predictions, jnp.broadcast_to(fragile, predictions.batch_shape)
+    passes = lambda: lax.scan(one_pass, start, length=min(rows.n, most + most // 31))[0][0]
+    return lax.cond(anywhere(fragile), passes, lambda: predictions)
 
 
 def is_fragile(slack: Array) -> Array:

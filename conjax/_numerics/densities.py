@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics.elementary import LOG_2PI, divide, log, log1p, log1pmx_series
-from conjax._numerics.gamma import log_poisson, log_poisson_mixture, poisson_pivot, stirling_error
+from conjax._numerics.elementary import LOG_2PI, divide, log, log1p, log1pmx, log1pmx_series, total
+from conjax._numerics.gamma import log_gamma_mixture, log_poisson_peak, rising, stirling_error
+from conjax._numerics.kernels import with_derivative_of
 
 
 def _log_ratio(a: Array, m: Array, excess: Array) -> Array:
@@ -67,12 +68,16 @@ def log_beta_density(a: Array, b: Array, x: Array) -> Array:
     return jnp.where(outside, edge, log_beta_kernel(a, b, at, 1 - at) - log(at) - log1p(-at))
 
 
+@with_derivative_of(lambda count, a, b: log_gamma_mixture(a, b, lax.stop_gradient(count), jnp.ones_like(b)))
 def log_negative_binomial(count: Array, alpha: Array, beta: Array) -> Array:
-    """The log probability of a count ≥ 0 from a Poisson whose mean is Gamma(α, β)."""
-    count, one = lax.stop_gradient(count), jnp.ones_like(count)
-    pivot = poisson_pivot(count, one)
-    positive = log_poisson(count, pivot) + log_poisson_mixture(alpha, beta, count, one, pivot)
-    return jnp.where(count == 0, -alpha * log1p(divide(1.0, beta)), positive)
+    """The log probability of a count ≥ 0 from a Poisson whose mean is Gamma(α, β).
+
+    At the posterior mean of that Poisson mean, it is a peak less the deviances of the count and of the prior.
+    """
+    k, keep = jnp.where(count == 0, 1, count), 1 / (1 + beta)
+    mean, excess = (alpha + k) * keep, alpha * keep - k * (beta * keep)
+    fit = k * log1pmx(excess / k, mean / k) + alpha * log1pmx(-excess / alpha, (1 + k / alpha) * (beta * keep))
+    return jnp.where(count == 0, -alpha * log1p(1 / beta), log_poisson_peak(k) + rising(alpha, k) + fit)
 
 
 def log_dirichlet_multinomial(counts: Array, trials: Array, concentration: Array) -> Array:
@@ -80,16 +85,14 @@ def log_dirichlet_multinomial(counts: Array, trials: Array, concentration: Array
 
     Any common rate will do. This one puts the total at its mean, so that nothing large is subtracted.
     """
-    total = concentration.sum(-1)
-    rate = lax.stop_gradient(total / jnp.maximum(trials, 0.5))
-    parts = log_negative_binomial(counts, concentration, rate[..., None]).sum(-1)
-    return jnp.where(trials == 0, 0 * total, parts - log_negative_binomial(trials, total, rate))
+    strength = total(concentration)
+    rate = lax.stop_gradient(strength / jnp.maximum(trials, 0.5))
+    parts = total(log_negative_binomial(counts, concentration, rate[..., None]))
+    return jnp.where(trials == 0, 0 * strength, parts - log_negative_binomial(trials, strength, rate))
 
 
 def log_beta_binomial(count: Array, trials: Array, a: Array, b: Array) -> Array:
     """`log_dirichlet_multinomial` for two categories."""
     rate = lax.stop_gradient((a + b) / jnp.maximum(trials, 0.5))
-    count, trials, a, b = jnp.broadcast_arrays(count, trials, a, b)
-    # One stacked call compiles in a third of the time of three.
-    parts = log_negative_binomial(jnp.stack([count, trials - count, trials]), jnp.stack([a, b, a + b]), rate)
-    return jnp.where(trials == 0, 0 * rate, parts[0] + parts[1] - parts[2])
+    parts = log_negative_binomial(count, a, rate) + log_negative_binomial(trials - count, b, rate)
+    return jnp.where(trials == 0, 0 * rate, parts - log_negative_binomial(trials, a + b, rate))

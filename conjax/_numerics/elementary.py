@@ -2,12 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+from conjax._numerics.kernels import on_cpu
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -40,10 +44,21 @@ def ratio(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.where(zero, 0, divide(a, jnp.where(zero, 1, b)))
 
 
+def _by_size(plain: Callable[[Array], Array], series: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """On a CPU, a series is three times as quick as XLA's log1p, and as its float64 log. It is slower to compile."""
+    mappable = jax.custom_batching.custom_vmap(lambda x: (series if x.size >= 4096 and on_cpu() else plain)(x))
+    mappable.def_vmap(lambda size, mapped, x: (mappable(x), True))
+    return jax.jit(mappable, inline=True)
+
+
+_log = _by_size(jnp.log, lambda x: _series_log(x, None)[0])
+_log1p = _by_size(jnp.log1p, lambda x: _series_log(1 + x, x)[0])
+
+
 @jax.custom_jvp
 def log(x: ArrayLike) -> Array:
     """ln x, with higher derivatives that stay in range."""
-    return _series_log(jnp.asarray(x), None) if is_double(x) and _is_bulk(x) else jnp.log(x)
+    return _log(x) if is_double(x) else jnp.log(x)
 
 
 log.defjvps(lambda dx, _, x: dx * divide(1.0, x))
@@ -51,28 +66,23 @@ log.defjvps(lambda dx, _, x: dx * divide(1.0, x))
 
 @jax.custom_jvp
 def log1p(x: Array) -> Array:
-    return _series_log(1 + x, x) if _is_bulk(x) else jnp.log1p(x)
+    return _log1p(x)
 
 
 log1p.defjvps(lambda dx, _, x: dx * divide(1.0, 1 + x))
 
 
-def _is_bulk(x: ArrayLike) -> bool:
-    """On a CPU, a series is three times as quick as XLA's log1p, and as its float64 log. It is slower to compile."""
-    return jnp.size(x) >= 4096 and jax.default_backend() == "cpu"
-
-
-def _series_log(x: Array, less_one: Array | None) -> Array:
-    """ln x = e ln 2 + 2 atanh((m − 1) / (m + 1)), for x = 2^e m with m between 1/√2 and √2."""
+def _series_log(x: Array, less_one: Array | None) -> tuple[Array, Array]:
+    """ln x and ln x − (x − 1), for x = 2^e (1 + f) with 1 + f between 1/√2 and √2."""
     integer, digits = (jnp.int64, 52) if is_double(x) else (jnp.int32, 23)
     bits = lax.bitcast_convert_type(x, integer)
-    exponent = (bits - lax.bitcast_convert_type(jnp.array(0.5**0.5, x.dtype), integer)) >> digits
+    exponent = (bits - np.array(0.5**0.5, x.dtype).view(integer)) >> digits
     fraction = lax.bitcast_convert_type(bits - (exponent << digits), x.dtype) - 1
     fraction = fraction if less_one is None else jnp.where(exponent == 0, less_one, fraction)
-    s = fraction / (2 + fraction)
-    series = s * polynomial([2 / (2 * k + 1) for k in range(digits // 5 + 1)], s * s)
-    value = exponent.astype(jnp.int32).astype(x.dtype) * math.log(2) + series
-    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    rest = log1pmx_series(fraction, digits // 5)
+    value = exponent.astype(jnp.int32).astype(x.dtype) * math.log(2) + (fraction + rest)
+    value = jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    return value, jnp.where(exponent == 0, rest, value - (x - 1 if less_one is None else less_one))
 
 
 def deviation(variance: Array) -> Array:
@@ -88,17 +98,29 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return value
 
 
-def log1pmx_series(x: Array) -> Array:
+def log1pmx_series(x: Array, terms: int | None = None) -> Array:
     """ln(1 + x) − x for |x| ≤ ½, from ln(1 + x) = 2 atanh(x / (2 + x))."""
-    s = x / (2 + x)
-    return s * (s * s * polynomial([2 / (2 * k + 3) for k in range(16 if is_double(x) else 7)], s * s) - x)
+    s, terms = x / (2 + x), terms or (16 if is_double(x) else 7)
+    return s * (s * s * polynomial([2 / (2 * k + 3) for k in range(terms)], s * s) - x)
 
 
-def log1pmx(x: Array, one_plus_x: Array | None = None) -> Array:
-    """ln(1 + x) − x, without cancellation near 0. Near x = −1, pass 1 + x too if you have it more exactly."""
-    small = jnp.abs(x) <= 0.5
-    one_plus_x = 1 + x if one_plus_x is None else one_plus_x
-    return jnp.where(small, log1pmx_series(jnp.where(small, x, 0)), log(jnp.where(small, 1, one_plus_x)) - x)
+@jax.custom_jvp
+def log1p_and_rest(x: Array, one_plus_x: Array) -> tuple[Array, Array]:
+    """ln(1 + x), and that less x without cancellation near 0. Near x = −1, the digits come from `one_plus_x`."""
+    return _series_log(*jnp.broadcast_arrays(one_plus_x, x))
+
+
+@log1p_and_rest.defjvp
+def _log1p_and_rest_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    (x, one_plus_x), (dx, d_one_plus_x) = primals, tangents
+    small, inverse = jnp.abs(x) <= 0.5, divide(1.0, one_plus_x)
+    far = jnp.where(small, 0, inverse) * d_one_plus_x
+    near = jnp.where(small, inverse, 0)
+    return log1p_and_rest(*primals), (far + near * dx, far - jnp.where(small, x * near, 1) * dx)
+
+
+def log1pmx(x: Array, one_plus_x: Array) -> Array:
+    return log1p_and_rest(x, one_plus_x)[1]
 
 
 def accumulate(high: Array, low: ArrayLike, increment: ArrayLike) -> tuple[Array, Array]:

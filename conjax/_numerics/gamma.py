@@ -10,11 +10,12 @@ from conjax._numerics.elementary import (
     is_double,
     log,
     log1p,
+    log1p_and_rest,
     log1pmx,
     log1pmx_series,
     polynomial,
 )
-from conjax._numerics.kernels import is_zero
+from conjax._numerics.kernels import derivative_only, is_zero
 
 # B₂ₖ / (2k (2k − 1)), for the Bernoulli numbers B.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)
@@ -51,6 +52,19 @@ def stirling_error(a: Array) -> Array:
     small = jnp.where(large, 1, a)
     below = _shifted(small)[0] + (small - 0.5) * log1p(divide(float(reach), small)) - reach
     return jnp.where(large, _series(1 / jnp.where(large, a, reach)), below)
+
+
+def log_half_step(a: Array) -> Array:
+    """lnΓ(a + ½) − lnΓ(a) − ½ ln a, for a > 0. It falls off as −1 / 8a."""
+    reach = _reach(a)
+    large = a >= reach
+    small, inverse = jnp.where(large, 1, a), 1 / jnp.where(large, a, a + reach)
+    above, below = jnp.ones_like(a), small + 0.5
+    for i in range(1, reach):
+        above, below = above * (small + i), below * (small + i + 0.5)
+    terms = [(0.5 ** (2 * k + 1) - 2) * c for k, c in enumerate(_STIRLING[: 8 if is_double(a) else 4])]
+    shift = log(small * (small + reach) * (above / below) ** 2) / 2
+    return inverse * polynomial(terms, inverse * inverse) + jnp.where(large, 0, shift)
 
 
 @jax.custom_jvp
@@ -105,10 +119,14 @@ log_gamma_mixture.defjvp(lambda p, t: (log_gamma_mixture(*p), _tangent(p, t, Non
 def log_poisson_ratio(count: Array, exposure: Array, rate: Array, pivot: Array) -> Array:
     """ln of the Poisson likelihood at `rate` over that at `pivot`, for a pivot near count / exposure."""
     change, expected = divide(rate - pivot, pivot), exposure * pivot
-    curvature = log1pmx(change, divide(rate, pivot))
-    logarithm = jnp.where(jnp.abs(change) <= 0.5, curvature + change, log(divide(rate, pivot)))
+    logarithm, curvature = log1p_and_rest(change, divide(rate, pivot))
     excess = accumulate_product(count, 0.0, -exposure, pivot)[0]  # tiny beside either term when the totals are large
     return excess * logarithm + expected * curvature
+
+
+def rising(alpha: Array, count: Array) -> Array:
+    """lnΓ(α + count) − lnΓ(α), less the same difference of a ln a − a."""
+    return stirling_error(alpha + count) - stirling_error(alpha) - log1p(count / alpha) / 2
 
 
 @jax.custom_jvp
@@ -119,9 +137,12 @@ def log_poisson_mixture(alpha: Array, beta: Array, count: Array, exposure: Array
     """
     rate, prior_rate = (alpha + count) / (beta + exposure), alpha / beta
     surprise = (count - prior_rate * exposure) / (alpha + prior_rate * exposure)
-    gammas = stirling_error(alpha + count) - stirling_error(alpha) - log1p(count / alpha) / 2
     prior_deviance = alpha * log1pmx(surprise, rate / prior_rate)
-    return log_poisson_ratio(count, exposure, rate, pivot) + prior_deviance + jnp.where(count == 0, 0, gammas)
+    return (
+        log_poisson_ratio(count, exposure, rate, pivot)
+        + prior_deviance
+        + jnp.where(count == 0, 0, rising(alpha, count))
+    )
 
 
 log_poisson_mixture.defjvp(lambda p, t: (log_poisson_mixture(*p), _tangent(p[:4], t, p[4])), symbolic_zeros=True)
@@ -135,7 +156,7 @@ def poisson_pivot(count: Array, exposure: Array) -> Array:
 def poisson_deviance(count: Array, mean: Array) -> Array:
     """ln Poisson(count | count) − ln Poisson(count | mean), for any real count ≥ 0."""
     k, m = jnp.where(count == 0, 1, count), jnp.where(count == 0, 1, mean)
-    at_zero = mean - count * log(jnp.where(mean > 0, mean, 1))  # the second term is there for its slope
+    at_zero = mean - derivative_only(lambda count, mean: count * log(jnp.where(mean > 0, mean, 1)), count, mean)
     return jnp.where(count == 0, at_zero, -k * log1pmx(divide(m - k, k), divide(m, k)))
 
 

@@ -12,24 +12,31 @@ from jax import Array, lax
 CACHE_BYTES = 2**21
 
 
+def on_cpu() -> bool:
+    """The one place where kernels learn their platform. Either answer gives right results anywhere."""
+    return jax.default_backend() == "cpu"
+
+
 def on_one_cpu() -> bool:
     """Whether to work in cache-sized pieces, which would starve a GPU and gather a sharded array."""
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
+    return on_cpu() and jax.device_count() == 1
 
 
-def batch_kernel(*event_axes: Any, blocked: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def batch_kernel(*event_axes: Any, scratch: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Mark a function that broadcasts over leading axes, so that `jax.vmap` hands it one more of them.
 
     `event_axes` mirrors the arguments and counts each leaf's trailing axes. The function gets all leaves at one batch
-    rank, and must return that rank. It has no derivative, so its callers supply one. If `blocked`, a CPU takes a large
-    batch in pieces, as temporaries that leave the cache cost more than the arithmetic.
+    rank, and must return that rank. It has no derivative, so its callers supply one.
+
+    A CPU takes a large batch in pieces, as temporaries that leave the cache cost more than the arithmetic. `scratch`
+    weighs them against the inputs: more makes smaller pieces. With 0, only a batch of odd length is cut, which XLA
+    would share unevenly between threads and then fail to vectorise, at ten times the cost.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.cache
         def kernel(rank: int) -> Callable[..., Any]:
-            run = functools.partial(_in_blocks, function, rank) if blocked else function
-            mappable = jax.custom_batching.custom_vmap(lambda *args: run(*args))
+            mappable = jax.custom_batching.custom_vmap(lambda *args: _in_blocks(function, rank, scratch, *args))
 
             @mappable.def_vmap
             def _(size: int, mapped: list[Any], *args: Any) -> tuple[Any, Any]:
@@ -55,14 +62,23 @@ def batch_kernel(*event_axes: Any, blocked: bool = False) -> Callable[[Callable[
     return decorate
 
 
-def _in_blocks(function: Callable[..., Any], rank: int, *args: Any) -> Any:
+def _in_blocks(function: Callable[..., Any], rank: int, scratch: float, *args: Any) -> Any:
     """Run `function` on slices of the longest batch axis, unless the slices would repeat shared work."""
     leaves = jax.tree.leaves(args)
     batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in leaves))
     if math.prod(batch) <= 1 or not on_one_cpu():
         return function(*args)
+    alike = scratch and all(a.ndim == rank and a.size in (1, math.prod(batch)) for a in leaves)
+    if (alike or scratch > 1) and rank > 1 and batch[-1] < 256 and math.prod(batch) > 4096:
+        # Arithmetic runs best along one long axis. If it is costly, that outweighs repeating what members share.
+        spread = lambda a: jnp.broadcast_to(a, batch + a.shape[rank:]) if math.prod(a.shape[:rank]) > 1 else a
+        flat = jax.tree.map(lambda a: spread(a).reshape(-1, *a.shape[rank:]), args)
+        result = _in_blocks(function, 1, scratch, *flat)
+        return jax.tree.map(lambda a: a.reshape((batch if len(a) > 1 else (1,) * rank) + a.shape[1:]), result)
     axis, length = batch.index(max(batch)), max(batch)
-    pieces = min(length, sum(a.nbytes for a in leaves if a.shape[axis] > 1) // CACHE_BYTES)
+    volume = max(sum(a.nbytes for a in leaves if a.shape[axis] > 1), 4 * math.prod(batch))
+    uneven = length % 2 == 1 and length > 256 and volume > CACHE_BYTES // 8
+    pieces = min(length, max(int(scratch * volume) // CACHE_BYTES, 2 * uneven))
     if pieces < 2 or sum(a.nbytes for a in leaves if a.shape[axis] == 1) > CACHE_BYTES // 16:
         return function(*args)
     size = _piece_size(length, pieces)
@@ -73,7 +89,9 @@ def _in_blocks(function: Callable[..., Any], rank: int, *args: Any) -> Any:
         return function(*args)
 
     def fill(i: Array, whole: Any) -> Any:  # the last slice is clamped, and repeats a few members
-        return jax.tree.map(lambda into, part: place(into, part, i * size, axis), whole, piece(*cut(i * size)))
+        return jax.tree.map(
+            lambda into, part: place(into, part, i * size, axis), whole, _apart(piece, i, *cut(i * size))
+        )
 
     empty = jax.tree.map(lambda s: jnp.zeros((*s.shape[:axis], length, *s.shape[axis + 1 :]), s.dtype), shapes)
     return lax.fori_loop(0, -(-length // size), fill, empty)

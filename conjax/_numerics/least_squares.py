@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from conjax._numerics import linalg
-from conjax._numerics.elementary import accumulate, epsilon, is_double, ratio
+from conjax._numerics.elementary import accumulate, epsilon, expand, is_double, ratio
 from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, scan
 from conjax._numerics.packing import Alone, Runs
 from conjax._numerics.products import inner, piece_rows, stored, sum_over_pieces, weigh
@@ -120,7 +120,7 @@ def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor,
     return lax.cond(anywhere(~accurate), careful, lambda: like(finish(), types))
 
 
-_absorb_batches = batch_kernel(Factor._make([2] * 4), Design(2, 2, 1, 1, 1, 1, 1, 0, None), 2, blocked=True)(_absorb)
+_absorb_batches = batch_kernel(Factor._make([2] * 4), Design(2, 2, 1, 1, 1, 1, 1, 0, None), 2, scratch=1)(_absorb)
 
 
 def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callable[[], tuple[Factor, Array]], Array]:
@@ -271,7 +271,8 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
         return (x, y, unused_rows, noise), Factor(root, projection, root_low, projection_low)
 
     rows = index, jax.tree.map(lambda matrix: jnp.moveaxis(matrix, -2, 0), factor)
-    (_, left, *_), after = scan(eliminate, (x, y, unused_rows, noise), rows)
+    (_, left, unused_rows, _), after = scan(eliminate, (x, y, unused_rows, noise), rows)
     factor = jax.tree.map(lambda rows: jnp.moveaxis(rows, 0, -2), after)
     (residual,) = design.products((left, left))
+    residual = jnp.where(expand(unused_rows > 0, 2), residual, 0 * residual)  # a row that makes a pivot fits exactly
     return factor, _above_rounding(residual, dot(y * y, weights))

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import batch_kernel, loop, on_one_cpu, place, window
+from conjax._numerics.elementary import epsilon, log, total
+from conjax._numerics.kernels import batch_kernel, loop, on_cpu, on_one_cpu, place, window
 
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
 
@@ -53,7 +53,7 @@ def gram(a: Array, b: Array) -> Array:
 
 def log_determinant(root: Array) -> Array:
     """ln |L Lᵀ| for a triangular L."""
-    return 2 * jnp.log(jnp.abs(diagonal(root))).sum(-1)
+    return 2 * total(log(jnp.abs(diagonal(root))))
 
 
 def _batch_last(x: Array) -> Array:
@@ -66,14 +66,14 @@ def _batch_first(x: Array, batch: tuple[int, ...]) -> Array:
 
 def _each(function: Callable[..., Array], batch: tuple[int, ...], *matrices: Array) -> Array:
     """Call LAPACK on every member: one after another on a CPU, and all at once elsewhere."""
-    if math.prod(batch) == 1 or jax.default_backend() != "cpu":
+    if math.prod(batch) == 1 or not on_cpu():
         return function(*matrices)
     flat = [m.reshape(math.prod(batch), *m.shape[-2:]) for m in matrices]
     result = lax.map(lambda members: function(*members), flat)
     return result.reshape(batch + result.shape[1:])
 
 
-@batch_kernel(2, blocked=True)
+@batch_kernel(2, scratch=1)
 def _cholesky(matrix: Array) -> Array:
     batch, size = matrix.shape[:-2], matrix.shape[-1]
     lapack = lambda m: lax.linalg.cholesky(m.mT, symmetrize_input=False)  # the transpose is in LAPACK's order
@@ -138,8 +138,8 @@ def _substitute(root: Array, right: Array, transpose: bool) -> Array:
     return _batch_first(loop(size, eliminate, _batch_last(right)), batch)
 
 
-_forward = batch_kernel(2, 2, blocked=True)(lambda root, right: _substitute(root, right, False))
-_backward = batch_kernel(2, 2, blocked=True)(lambda root, right: _substitute(root, right, True))
+_forward = batch_kernel(2, 2, scratch=1)(lambda root, right: _substitute(root, right, False))
+_backward = batch_kernel(2, 2, scratch=1)(lambda root, right: _substitute(root, right, True))
 
 
 def solve(root: Array, right: Array, *, transpose: bool = False) -> Array:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from conjax._numerics.kernels import on_one_cpu, place, scan, window
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Runs:
         run = jnp.cumsum((jnp.arange(len(owner)) % length == 0) | (owner != jnp.roll(owner, 1))) - 1
         runs = min(len(owner), number + len(owner) // length + 2)
         return cls(owner, run, jnp.full(runs, number, owner.dtype).at[run].set(owner), number)
+
+    @classmethod
+    def ending_at(cls, ends: Array, items: int) -> "Runs":
+        """From where each owner's items end. Any after the last have no owner."""
+        return cls.of(jnp.cumsum(jnp.zeros(items, ends.dtype).at[ends].add(1)), len(ends))
 
     def total(self, values: Array, event_axes: int) -> Array:
         add = functools.partial(jax.ops.segment_sum, indices_are_sorted=True)
@@ -49,12 +56,20 @@ class Alone(NamedTuple):
         return values
 
 
-def sort_by_group(ids: Array, number: int) -> tuple[Array, Array]:
-    """The stable order that sorts rows by group, and each row's rank within its group."""
-    order = jnp.argsort(ids, stable=True)
-    counts = jnp.bincount(ids, length=number)
-    ranks = jnp.arange(len(ids)) - (jnp.cumsum(counts) - counts)[ids[order]]
-    return order, jnp.zeros_like(ranks).at[order].set(ranks)
+def ranks_in_groups(ids: Array, number: int) -> tuple[Array, Array]:
+    """For each row, how many earlier ones are in its group; and the size of each group."""
+    if not on_one_cpu() or not len(ids):
+        order, counts = jnp.argsort(ids, stable=True), jnp.bincount(ids, length=number).astype(ids.dtype)
+        ranks = jnp.arange(len(ids), dtype=ids.dtype) - (jnp.cumsum(counts) - counts)[ids[order]]
+        return jnp.zeros_like(ranks).at[order].set(ranks), counts
+
+    def count(seen: Array, group: Array) -> tuple[Array, Array]:
+        """XLA compiles so small a loop whole, and it is a hundred times as quick as its sort."""
+        seen = place(seen, window(seen, group, 1, 0) + 1, group, 0)
+        return seen, window(seen, group, 1, 0)[0] - 1  # read after the write, or `seen` would be copied
+
+    counts, ranks = scan(count, jnp.zeros(number, ids.dtype), ids)
+    return ranks, counts
 
 
 class Packing(NamedTuple):
@@ -73,11 +88,13 @@ class Packing(NamedTuple):
         n = len(ids)
         size = min(max(n // (2 * max(number, 1)), 1), max(columns, 64))
         blocks = n // size + (min(number, n) if size > 1 else 0)
-        needed = -(-jnp.bincount(ids, length=number) // size)
+        blocks += -blocks % 64 * (blocks > 1024)  # for threads to share evenly
+        ranks, counts = ranks_in_groups(ids, number)
+        needed = -(-counts // size)
         ends = jnp.cumsum(needed)
-        place = (ends - needed)[ids] * size + sort_by_group(ids, number)[1]
-        source = jnp.full(blocks * size, n).at[place].set(jnp.arange(n)).reshape(blocks, size)
-        return cls(Runs.of(jnp.searchsorted(ends, jnp.arange(blocks), side="right"), number), source, place)
+        places = (ends - needed)[ids] * size + ranks
+        source = jnp.full(blocks * size, n).at[places].set(jnp.arange(n)).reshape(blocks, size)
+        return cls(Runs.ending_at(ends, blocks), source, places)
 
     def pack(self, rows: Array, event_axes: int) -> Array:
         if not self.source.size:

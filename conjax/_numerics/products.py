@@ -12,7 +12,7 @@ from conjax._numerics import linalg
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
 from conjax._numerics.packing import Alone, Packing, Runs
-from conjax._numerics.sums import centre_values, centre_weights, fused_sums
+from conjax._numerics.sums import Grouped, Whole, centre_values, centre_weights, fused_sums
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -68,22 +68,34 @@ def _plain(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     return centre, *_sums(x, weights, centre)
 
 
-def _narrow(x: Array) -> tuple[Array, Array, Array]:
-    """With up to three columns, one fused pass for all the sums is four times as quick as a matrix product."""
-    columns, d = jnp.unstack(x, axis=-1), x.shape[-1]
-    centres = [total / x.shape[-2] for total in fused_sums(*columns)]
-    centred = [column - centre[..., None] for column, centre in zip(columns, centres, strict=True)]
+def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Array, Array, Array]:
+    """With few columns, summing each product is several times as quick as a matrix product."""
+    d, whole = x.shape[-1], isinstance(over, Whole)
     pairs = [(i, j) for i in range(d) for j in range(i + 1)]
-    sums = fused_sums(*(centred[i] * centred[j] for i, j in pairs), *centred)
-    rows = [jnp.stack([sums[pairs.index((max(i, j), min(i, j)))] for j in range(d)], -1) for i in range(d)]
-    return jnp.stack(centres, -1), jnp.stack(sums[len(pairs) :], -1), jnp.stack(rows, -2)
+    columns = jnp.unstack(x, axis=-1)
+    if whole and weights is None:
+        centres = [total / x.shape[-2] for total in fused_sums(*columns)]
+    else:
+        centres = [over.centre(column, weights) for column in columns]
+
+    def terms(*arrays: Array) -> tuple[Array, ...]:
+        centred = [column - centre for column, centre in zip(arrays[:d], arrays[-d:], strict=True)]
+        weighted = centred if weights is None else [arrays[d] * column for column in centred]
+        return *(weighted[i] * centred[j] for i, j in pairs), *weighted
+
+    rows = (*columns, *([] if weights is None else [weights]))
+    sums = (
+        fused_sums(*terms(*rows, *(c[..., None] for c in centres))) if whole else over.total(terms, rows, (*centres,))
+    )
+    matrix = [jnp.stack([sums[pairs.index((max(i, j), min(i, j)))] for j in range(d)], -1) for i in range(d)]
+    return jnp.stack(centres, -1), jnp.stack(sums[len(pairs) :], -1), jnp.stack(matrix, -2)
 
 
 @with_derivative_of(_plain)
-@batch_kernel(2, 1, blocked=True)
+@batch_kernel(2, 1, scratch=1)
 def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
-    if weights is None and x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu():
-        return _narrow(x)
+    if x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu():
+        return _narrow(x, weights, Whole(x.shape[-2]))
     if (size := piece_rows(x)) is None:
         return _plain(stored(x.mT).mT, weights)
     centre = centre_of(x, weights, Alone())
@@ -91,14 +103,14 @@ def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
     return centre, *sum_over_pieces(terms, x.shape[-2], size)
 
 
-def centred_products(x: Array, weights: Array | None, ids: Array | None, number: int) -> tuple[Array, ...]:
-    """A constant centre c, then Σ w, Σ w (x − c) and Σ w (x − c)(x − c)ᵀ; by group if there are `ids`."""
-    if ids is None:
-        centre, first, second = _tuned(x, weights)
-        return centre, jnp.array(x.shape[-2], x.dtype) if weights is None else weights.sum(-1), first, second
-    packing = Packing.of(ids, number, x.shape[-1])
-    x, weights = packing.pack(x, 1), packing.pack(jnp.ones(len(ids), x.dtype) if weights is None else weights, 0)
-    over = packing.runs
-    centre = centre_of(x, weights, over)
-    first, second = _sums(x, weights, over.spread(centre, 1))
-    return centre, over.total(weights.sum(-1), 0), over.total(first, 1), over.total(second, 2)
+def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Array, ...]:
+    """A constant centre c, then Σ w (x − c) and Σ w (x − c)(x − c)ᵀ."""
+    if isinstance(over, Whole):
+        return _tuned(x, weights)
+    if x.shape[-1] <= 4:
+        return _narrow(x, weights, over)
+    packing = Packing.of(over.ids, over.number, x.shape[-1])
+    x, weights = packing.pack(x, 1), packing.pack(jnp.ones(x.shape[-2], x.dtype) if weights is None else weights, 0)
+    centre = centre_of(x, weights, packing.runs)
+    first, second = _sums(x, weights, packing.runs.spread(centre, 1))
+    return centre, packing.runs.total(first, 1), packing.runs.total(second, 2)

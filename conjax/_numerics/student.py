@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from conjax._numerics.elementary import LOG_2PI, divide, is_double, log, log1p, polynomial
+from conjax._numerics.elementary import LOG_2PI, divide, is_double, log, polynomial
 from conjax._numerics.forward import forward_differentiated, moves, partials
-from conjax._numerics.gamma import stirling_error
+from conjax._numerics.gamma import log_half_step
 from conjax._numerics.roots import solve_in_logs
 
 LARGEST_DF = 1e30  # stands in for infinity
@@ -57,16 +57,15 @@ def _log1p_ratio_less_one(s: Array) -> Array:
 
 def _log_peak(df: Array) -> Array:
     """The log density at 0."""
-    v, many = 1 / df, df > 2
-    leading = jnp.where(many, _log1p_ratio_less_one(jnp.where(many, v, 0)), df * log1p(v) - 1)
-    return (leading - LOG_2PI) / 2 + (stirling_error((df + 1) / 2) - stirling_error(df / 2))
+    return log_half_step(df / 2) - LOG_2PI / 2
 
 
 def _stretch(t: Array, df: Array) -> tuple[Array, Array]:
     """df · ln(1 + t²/df) / t² where t²/df ≤ ½, ln(1 + t²/df) elsewhere, and which is which. t² may overflow."""
     near = jnp.abs(t) <= jnp.sqrt(df / 2)
     small, large = jnp.where(near, t, 0), jnp.where(near, 1, jnp.abs(t) * lax.rsqrt(df))
-    far = 2 * log(large) + log1p(divide(1.0, large) ** 2)
+    huge = large > 1e9
+    far = jnp.where(huge, 2, 1) * log(jnp.where(huge, large, 1 + jnp.where(huge, 1, large) ** 2))
     return jnp.where(near, 1 + _log1p_ratio_less_one(small * small * (1 / df)), far), near
 
 

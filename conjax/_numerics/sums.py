@@ -16,6 +16,7 @@ Terms = Callable[..., tuple[Array, ...]]
 Take = Callable[[Array, int], Array]
 
 _RUN = 512  # the most terms that are ever added one after another
+_SHORT = 28  # up to this many rows, one scalar loop for several sums beats a vector loop for each
 _CHUNK = 2**19
 _FAINT = 1e-30  # a weight that only matters when all the others are 0
 
@@ -53,11 +54,22 @@ class Whole(NamedTuple):
     def total(self, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...] = ()) -> tuple[Array, ...]:
         """Sum each of `terms(*rows, *centres)`, where `centres` hold one value per sum and not per row."""
         values = terms(*rows, *(centre[..., None] for centre in centres))
-        fuse = len(values) > 1 and 1 < self.n <= _RUN and len({v.shape for v in values}) == 1 and on_one_cpu()
-        return fused_sums(*values) if fuse else _plain_sums(*values)
+        alike = len({tuple(size for size in v.shape if size != 1) for v in values}) == 1
+        if len(values) == 1 or not alike or not 1 < self.n <= _SHORT or not on_one_cpu():
+            return _plain_sums(*values)
+        sums = fused_sums(*(v.reshape(values[0].shape) for v in values))
+        return tuple(total.reshape(v.shape[:-1]) for total, v in zip(sums, values, strict=True))
 
-    def deviations(self, x: Array, centre: Array) -> tuple[Array, ...]:
-        """Σ (x − centre) and Σ (x − centre)², for the `centre` of unweighted rows."""
+    def deviations(self, x: Array) -> tuple[Array, ...]:
+        """For unweighted rows, a constant c near their mean, Σ (x − c) and Σ (x − c)²."""
+        if 0 < self.n <= _SHORT:
+            # One pass will do: the mean of four rows is within √(n / 4) standard deviations of the mean of all.
+            a, b, c, d = (lax.stop_gradient(x[..., self.n * k // 8, None]) for k in (1, 3, 5, 7))
+            centre = ((a + b) + (c + d)) / 4
+            # The centre comes out of the same loop, or each later use of it would read the rows again.
+            once = jnp.where(jnp.arange(self.n) == 0, centre, 0)
+            return self.total(lambda x, once, c: (once, x - c, (x - c) ** 2), (x, once), (centre[..., 0],))
+        centre = self.centre(x, None)
         first, second = lambda x, c: (x - c[..., None]).sum(-1), ((x - centre[..., None]) ** 2).sum(-1)
 
         @with_derivative_of(lambda x, c, _: first(x, c))
@@ -66,7 +78,7 @@ class Whole(NamedTuple):
             far = anywhere(self.n * centre**2 > 64 * second)
             return lax.cond(far, lambda: first(x, centre), lambda: jnp.zeros_like(second))
 
-        return correction(x, centre, second) if self.n >= 16 else first(x, centre), second
+        return centre, correction(x, centre, second), second
 
     def centre(self, x: Array, weights: Array | None) -> Array:
         """A constant near the weighted mean."""
@@ -105,8 +117,9 @@ class Grouped(NamedTuple):
             return plain(self, rows, centres)
         return with_derivative_of(plain)(spread_out)(self._replace(number=None), rows, centres)  # type: ignore[arg-type]
 
-    def deviations(self, x: Array, centre: Array) -> tuple[Array, ...]:
-        return self.total(lambda x, c: (x - c, (x - c) ** 2), (x,), (centre,))
+    def deviations(self, x: Array) -> tuple[Array, ...]:
+        centre = self.centre(x, None)
+        return centre, *self.total(lambda x, c: (x - c, (x - c) ** 2), (x,), (centre,))
 
     def centre(self, x: Array, weights: Array | None) -> Array:
         rows = (lax.stop_gradient(x),) if weights is None else (centre_values(x, weights), centre_weights(weights))
@@ -169,7 +182,7 @@ def _spread_total(
             own = _look_up(extra, ids)
             return jnp.where(own > 0, number + _look_up(ends, ids) - 1 - draw % jnp.maximum(own, 1), ids)
 
-        owners = Runs.of(jnp.searchsorted(ends, jnp.arange(spare), side="right"), number)
+        owners = Runs.ending_at(ends, spare)
         return tuple(table[..., :number] + owners.total(table[..., number:], 0) for table in sums(number + spare, deal))
 
     return lax.cond(anywhere(extra > 0), crowded, lambda: sums(number, lambda ids: ids))

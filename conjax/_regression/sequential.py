@@ -9,7 +9,8 @@ from jax import Array, lax
 from conjax._families.sequential import at_rows, is_fragile, refit_fragile, row_decay, row_order, select, tree_at_rows
 from conjax._numerics import linalg
 from conjax._numerics.elementary import expand, is_double
-from conjax._numerics.kernels import anywhere, like, scan
+from conjax._numerics.kernels import anywhere, like, scan, unless_differentiated, window, with_derivative_of
+from conjax._numerics.running import Running
 from conjax._regression.forecasts import moments, noise_at_rows, noise_in_units, predict
 from conjax._statistics.regression import Observations
 from conjax._statistics.rows import Rows
@@ -44,17 +45,21 @@ def leave_one_out(prior: Any, rows: Rows) -> Any:
     quick = rest._scalar(mean - (lean * variance)[..., None] * residual, spread)
     quick = quick._blanked(at_rows(proper, rows) & rest._noise_is_proper())
     refit = lambda rows: predict(prior._update(Observations.of(rows)), query, query.noise_multiple)[0]
-    return refit_fragile(rows, quick, slack, sum(prior.projection.shape[-2:]), refit)._blanked(known)
+    return refit_fragile(rows, quick, is_fragile(slack), sum(prior.projection.shape[-2:]), refit)._blanked(known)
 
 
 def one_step_ahead(prior: Any, rows: Rows, discount: Array | None) -> Any:
     query, known = _to_predict(rows)
     if rows.n == 0:
         return predict(prior._update(Observations.of(rows)), query, rows.noise_multiple)[0]
-    if discount is None and rows.groups is None and rows.weights is None and rows.n >= 4 * _BLOCK:
-        return _by_blocks(prior, rows)
     variance = jnp.broadcast_to(rows.noise_multiple, (*rows.noise_multiple.shape[:-1], rows.n))
-    return _by_rows(prior, rows, query.data[0], variance, discount)[1]._blanked(known)
+    if discount is not None or rows.groups is not None or rows.n < 4 * _BLOCK:
+        return _by_rows(prior, rows, query.data[0], variance, discount)[1]._blanked(known)
+    by_rows = lambda prior, arrays, *query: _by_rows(prior, Rows(*arrays, events=rows.events), *query, None)[1]
+    by_blocks = lambda prior, arrays, *query: _by_blocks(prior, Rows(*arrays, events=rows.events), *query)
+    # Blocks use the root of each weight, which has no derivative at 0.
+    method = by_blocks if rows.weights is None else unless_differentiated(by_blocks, by_rows)
+    return method(prior, rows[:3], query.data[0], variance)._blanked(known)
 
 
 def _by_rows(prior: Any, rows: Rows, features: Array, variance: Array, discount: Array | None) -> tuple[Any, Any]:
@@ -101,33 +106,47 @@ def _join(stacked: Any) -> Any:
     return stacked._map(join)
 
 
-def _by_blocks(prior: Any, rows: Rows) -> Any:
+def _by_blocks(prior: Any, rows: Rows, features: Array, variance: Array) -> Any:
     """The Cholesky factor of a block's joint predictive holds the prediction of each of its rows from those before."""
     blocks = -(-rows.n // _BLOCK)
     # Repeats of earlier rows fill the last block. They come after every real row, so they influence none.
-    padded = rows.map(lambda array, axes: jnp.take(array, jnp.arange(blocks * _BLOCK) % rows.n, axis=-1 - axes))
+    pad = lambda array, axes: jnp.take(array, jnp.arange(blocks * _BLOCK) % rows.n, axis=-1 - axes)
+    padded, features, variance = rows.map(pad), pad(features, 1), pad(variance, 0)
 
     def step(family: Any, number: Array) -> tuple[Any, Any]:
-        block = padded.map(lambda a, axes: lax.dynamic_slice_in_dim(a, number * _BLOCK, _BLOCK, a.ndim - 1 - axes))
-        (mean, whitened), noise = family._whiten(block.data[0]), noise_at_rows(family, block)
-        multiple = block.noise_multiple * jnp.ones(_BLOCK, mean.dtype)
-        kernel = linalg.gram(whitened, whitened) + linalg.diagonal_matrix(noise_in_units(noise, multiple))
-        pivots = linalg.diagonal(linalg.cholesky(lax.stop_gradient(kernel))) ** 2
-        accurate = (linalg.diagonal(kernel) <= (1e5 if is_double(kernel) else 256) * pivots).all(-1)
+        cut = lambda array, axes: window(array, number * _BLOCK, _BLOCK, -1 - axes)
+        block, query, multiple = padded.map(cut), cut(features, 1), cut(variance, 0)
+        (mean, whitened), noise = family._whiten(query), noise_at_rows(family, block)
+        weights = jnp.ones(_BLOCK, mean.dtype) if block.weights is None else block.weights
+        own, covariance = noise_in_units(noise, multiple), linalg.gram(whitened, whitened)
+        scales = jnp.sqrt(weights) * lax.rsqrt(own)
+        kernel = covariance * linalg.outer(scales, scales) + linalg.identity_like(covariance)
+
+        def factorise(kernel: Array, covariance: Array, scales: Array, own: Array) -> tuple[Array, Array, Array]:
+            """The factor; how each row's mean moves with the surprises before it; and its predictive variance."""
+            root = linalg.cholesky(kernel)
+            if block.weights is None:
+                return root, jnp.tril(root, -1) / scales[..., None], linalg.diagonal(root) ** 2 * own
+            gains = jnp.tril(linalg.solve(root, scales[..., None] * covariance).mT, -1)
+            return root, gains, linalg.diagonal(covariance) - (gains**2).sum(-1) + own
+
+        root, _, spread = found = factorise(*lax.stop_gradient((kernel, covariance, scales, own)))
+        limit = 1e5 if is_double(kernel) else 256
+        accurate = (linalg.diagonal(kernel) <= limit * linalg.diagonal(root) ** 2) & (
+            linalg.diagonal(covariance) <= limit * spread
+        )
 
         def together() -> tuple[Any, Any]:
-            root = linalg.cholesky(kernel)
-            surprises = linalg.solve(root, _targets(block) - mean)
-            squares = jnp.cumsum(linalg.outer(surprises, surprises), -3)
-            squares = jnp.concatenate([jnp.zeros_like(squares[..., :1, :, :]), squares[..., :-1, :, :]], -3)
-            learned = noise._learn_noise(jnp.arange(_BLOCK, dtype=mean.dtype), squares)
-            prediction = learned._scalar(
-                mean + linalg.matmul(jnp.tril(root, -1), surprises), linalg.diagonal(root) ** 2
-            )
+            factors = with_derivative_of(lambda _, *arrays: factorise(*arrays))(lambda found, *_: found)
+            root, gains, spread = factors(found, kernel, covariance, scales, own)
+            surprises = linalg.solve(root, scales[..., None] * (_targets(block) - mean))
+            earlier = lambda terms, axes: Running().previous(Running().totals(terms, axes), axes)
+            learned = noise._learn_noise(earlier(weights, 0), earlier(linalg.outer(surprises, surprises), 2))
+            prediction = learned._scalar(mean + linalg.matmul(gains, surprises), spread)
             return family._update(Observations.of(block)), prediction._blanked(learned._noise_is_proper())._full()
 
-        apart = jax.jit(lambda: _by_rows(family, block, block.data[0], multiple, None))
-        unsafe = ~accurate | (linalg.diagonal(family.root) == 0).any(-1)
+        apart = jax.jit(lambda: _by_rows(family, block, query, multiple, None))
+        unsafe = ~accurate.all(-1) | (linalg.diagonal(family.root) == 0).any(-1)
         return lax.cond(anywhere(unsafe), apart, lambda: like(together(), apart.eval_shape()))
 
     predictions = _join(scan(step, prior, jnp.arange(blocks))[1])

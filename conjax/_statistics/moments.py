@@ -1,5 +1,6 @@
 """The count, mean and scatter of scalar or vector observations."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ from conjax._core.domains import NON_NEGATIVE, REAL, SCATTER
 from conjax._core.inputs import Input, as_array, as_data, promote
 from conjax._core.tree import Leaf, broadcast_batches, field, private
 from conjax._numerics import linalg
-from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
+from conjax._numerics.elementary import accumulate, epsilon, expand, log, ratio
 from conjax._numerics.kernels import derivative_only
 from conjax._numerics.products import centred_products
-from conjax._numerics.sums import centre_weights
+from conjax._numerics.running import Running
+from conjax._numerics.sums import centre_values, centre_weights
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
@@ -34,9 +36,18 @@ class _Centred(Statistics):
     _first: Array = private()
     _peak: Array = private()  # the largest sum of squares that `remove` has subtracted from, whose rounding stays
 
-    def __post_init__(self) -> None:
+    _: dataclasses.KW_ONLY
+    # `dataclasses.replace` reads this from the old object, and so keeps the relative variances at any new `count`.
+    _per_row: dataclasses.InitVar[Any] = property(
+        lambda self: (ratio(self._weight, self.count) + (self.count == 0), ratio(self._log_variance, self.count))
+    )
+
+    def __post_init__(self, _per_row: Any) -> None:  # type: ignore[override]
         vars(self)["mean"] = as_data("mean", self.mean, self._axes)
         super().__post_init__()
+        if not isinstance(_per_row, property):
+            precision, log_variance = (self.count * value for value in _per_row)
+            vars(self).update(vars(self._with(_weight=precision, _log_variance=log_variance)._full()))
 
     def _outer(self, a: Array, b: Array) -> Array:
         return (linalg.outer(a, b) + linalg.outer(b, a)) / 2 if self._axes else a * b
@@ -72,6 +83,21 @@ class _Centred(Statistics):
             _log_variance=counts[1],
             _first=jnp.where(expand(weight == 0, cls._axes), first, 0),
         )._with_pairs(mean=accumulate(centre, jnp.zeros_like(centre), offset))
+
+    @classmethod
+    def _from_sums(cls, rows: Rows, centre: Array, first: Array, second: Array) -> Self:
+        counts, plain = rows.counts(rows.over()), rows.relative_variance is None
+        weight = counts[0] if plain else rows.over().total(lambda w: (w,), (jnp.asarray(rows.precision),))[0]
+        return cls._about(centre, weight, first, second, counts)
+
+    @classmethod
+    def _each(cls, rows: Rows) -> Self:
+        (x,), one = rows.data, jnp.ones(rows.n, rows.data[0].dtype)
+        count, weight = (one if w is None else w for w in (rows.weights, rows.precision))
+        logs = 0 * one if rows.relative_variance is None else count * log(rows.relative_variance)
+        nothing = jnp.zeros(x.shape[x.ndim - cls._axes :], x.dtype)
+        self = object.__new__(cls)._with(count=count, mean=x, _weight=weight, _log_variance=logs)
+        return self._with(scatter=self._outer(nothing, nothing), _first=nothing, _peak=nothing)
 
     def _gap(self, mean: Pair) -> Array:
         """This mean less another."""
@@ -156,6 +182,30 @@ class _Centred(Statistics):
             _peak=self._peak.sum(0)
         )
 
+    def _running(self, over: Running) -> Self:
+        """Moments about anchors near the running means. As the anchors move, nothing large is ever subtracted."""
+        x, axes = lax.stop_gradient(self.mean), self._axes
+        weight, own = over.totals(self._weight, 0), expand(self._weight, axes)
+        faint = centre_weights(self._weight)
+        anchor = ratio(
+            over.totals(expand(faint, axes) * centre_values(x, own), axes), expand(over.totals(faint, 0), axes)
+        )
+        anchor = lax.stop_gradient(anchor)
+        gap, move = self.mean - anchor, anchor - over.previous(anchor, axes)
+        lag = expand(over.carried(weight, 0), axes) * move
+        first = over.totals(own * gap - lag, axes)
+        second = over.totals(
+            self._outer(own * gap, gap) + self._outer(lag - 2 * over.carried(first, axes), move), 2 * axes
+        )
+        counts = over.totals(self.count, 0), over.totals(self._log_variance, 0)
+        return self._about(anchor, weight, first, second, counts)
+
+    def _leverage(self, whole: Self) -> Array:
+        """The share of the weight of `whole` that this row has, plus its largest share of a sum of squares."""
+        squares = expand(self._weight, self._axes) * self._gap(whole._pair("mean")) ** 2
+        share = ratio(squares, self._squares(whole.scatter))
+        return ratio(self._weight, whole._weight) + (share.max(-1) if self._axes else share)
+
     def _finite(self) -> Array:
         return self._all(jnp.isfinite(self._squares(self.scatter)))
 
@@ -179,14 +229,12 @@ class Moments(_Centred):
     @classmethod
     def _of(cls, rows: Rows) -> Self:
         (x,), over, precision = rows.data, rows.over(), rows.precision
-        counts, centre = rows.counts(over), over.centre(x, precision)
         if precision is None:
-            sums = over.deviations(x, centre)
+            centre, first, second = over.deviations(x)
         else:
-            sums = over.total(lambda x, w, c: (w * (x - c), w * (x - c) * (x - c)), (x, precision), (centre,))
-        plain = precision is None or rows.relative_variance is None
-        weight = counts[0] if plain else over.total(lambda w: (w,), (jnp.asarray(precision),))[0]
-        return cls._about(centre, weight, sums[0], sums[1], counts)
+            centre = over.centre(x, precision)
+            first, second = over.total(lambda x, w, c: (w * (x - c), w * (x - c) * (x - c)), (x, precision), (centre,))
+        return cls._from_sums(rows, centre, first, second)
 
 
 @checked
@@ -211,5 +259,4 @@ class VectorMoments(_Centred):
 
     @classmethod
     def _of(cls, rows: Rows) -> Self:
-        centre, weight, first, second = centred_products(rows.data[0], rows.precision, rows.groups, rows.num_groups)
-        return cls._about(centre, weight, first, second, rows.counts(rows.over()))
+        return cls._from_sums(rows, *centred_products(rows.data[0], rows.precision, rows.over()))

@@ -150,7 +150,7 @@ class RegressionMoments(Statistics):
     root: Leaf = field(REAL, "qq", running=True)
     projection: Leaf = field(REAL, "qk", running=True)
     residual: Leaf = field(REAL, "kk", running=True)
-    _log_variance: Array = private(running=True)
+    _log_variance: Array = private(running=True, replaceable=True)
     # A singular root has no derivative. These rows, of the same problem under a slight ridge, carry it instead.
     _padded_root: Array = private("qq")
     _padded_projection: Array = private("qk")
@@ -159,9 +159,8 @@ class RegressionMoments(Statistics):
     _target_peak: Array = private("k")
 
     def _complete(self) -> Self:
-        return self._assemble(
-            self._exact(lows=False), self.residual, [], count=self.count, _log_variance=0 * self.count
-        )
+        logs = 0 * self.count if self._log_variance is None else self._log_variance
+        return self._assemble(self._exact(lows=False), self.residual, [], count=self.count, _log_variance=logs)
 
     def _exact(self, lows: bool = True) -> Centred:
         errors = (self._pair(name)[1] for name in ("root", "projection"))

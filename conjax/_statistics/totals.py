@@ -1,15 +1,18 @@
 """Statistics of counts and waiting times."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 
+from conjax._core.blocks import in_blocks
 from conjax._core.domains import NON_NEGATIVE, REAL
 from conjax._core.tree import Leaf, field
+from conjax._numerics.elementary import total
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_ratio, poisson_pivot
+from conjax._numerics.running import Running
 from conjax._numerics.sums import Grouped
 from conjax._statistics.base import Statistics, survives, vanishes
 from conjax._statistics.rows import Rows
@@ -28,17 +31,26 @@ class Totals(Statistics):
     likelihood: str = dataclasses.field(default="poisson")
 
     @classmethod
-    def _count(cls, rows: Rows, events: Array, exposure: Array, row: Callable[..., Array], likelihood: str) -> Self:
-        """Add up rows whose log likelihood is `row(events, exposure, rates)`, with the kinds of event on axis 0."""
-        over, weights = rows.over(), 1.0 if rows.weights is None else rows.weights
-        shape = (*rows.batch_shape, rows.n)
-        events = jnp.moveaxis(jnp.broadcast_to(events, (*shape, events.shape[-1])), -1, 0)
-        total = lambda terms: over.total(lambda t: (t,), (weights * terms,))[0]
-        all_events, all_exposure = total(events), total(exposure)
-        rates = poisson_pivot(all_events, all_exposure)
-        rates = rates[..., rows.groups] if isinstance(over, Grouped) else rates[..., None]
-        log_likelihood = total(row(events, exposure, rates))
-        return cls._make(jnp.moveaxis(all_events, 0, -1), all_exposure, log_likelihood, likelihood=likelihood)
+    def _count(
+        cls, rows: Rows, events: Sequence[Array], exposure: Array, row: Callable[..., Array], likelihood: str
+    ) -> Self:
+        """Add up rows whose log likelihood is `row(events, exposure, rates)`.
+
+        `events` and `rates` hold arrays `(..., n, kinds)`. A few kinds go quicker in one array each.
+        """
+        over, shape = rows.over(), (*rows.batch_shape, rows.n)
+        columns = [jnp.moveaxis(jnp.broadcast_to(e, (*shape, e.shape[-1])), -1, 0) for e in events]
+        weighed = lambda terms: terms if rows.weights is None else rows.weights * terms
+        timed = likelihood != "multinomial"  # trials are the sum of their outcomes
+        sums = over.total(lambda *terms: terms, tuple(map(weighed, columns + [exposure] * timed)))
+        totals = [jnp.moveaxis(t, 0, -1) for t in sums[: len(events)]]
+        all_exposure = sums[-1] if timed else sum(map(total, totals[1:]), total(totals[0]))
+        at_rows = lambda rates: rates[..., rows.groups, :] if isinstance(over, Grouped) else rates[..., None, :]
+        rates = [at_rows(poisson_pivot(t, all_exposure[..., None])) for t in totals]
+        kinds = [1] * len(events)
+        likelihoods = in_blocks(row, list(events), exposure, rates, scratch=4, axes=(kinds, 0, kinds))
+        (log_likelihood,) = over.total(lambda terms: (terms,), (weighed(likelihoods),))
+        return cls._make(jnp.concatenate(totals, -1), all_exposure, log_likelihood, likelihood=likelihood)
 
     @property
     def _pivot(self) -> Array:
@@ -90,5 +102,12 @@ class Totals(Statistics):
         whole = self._with(events=self.events.sum(0), exposure=self.exposure.sum(0))
         return whole._with(log_likelihood=(self.log_likelihood + self._shift(whole)).sum(0))
 
+    def _running(self, over: Running) -> Self:
+        """For updates only: the log likelihood is left out."""
+        kinds = [over.totals(e, 0) for e in jnp.unstack(self.events, axis=-1)] if self.events.shape[-1] <= 2 else None
+        events = over.totals(self.events, 1) if kinds is None else jnp.stack(kinds, -1)
+        nothing = jnp.zeros((), events.dtype)
+        return self._with(events=events, exposure=over.totals(self.exposure, 0), log_likelihood=nothing)
+
     def _finite(self) -> Array:
-        return jnp.isfinite(self.log_likelihood)
+        return jnp.isfinite(total(self.events) + self.exposure)  # not the log likelihood, which only an evidence needs
