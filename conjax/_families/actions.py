@@ -53,7 +53,7 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
         return action(model, model._summarise(clean(Rows(*arrays, events=events), model._columns)[0]), valid)
 
     axes = None, (tuple(1 + axes for axes in events), 1, 1, 1), None
-    scratch = model._has_matrices or not model._is_gaussian or cleaned.precision is not None
+    scratch = model._statistics._scratch(cleaned)
     return in_blocks(on_rows, model, rows[:4], valid, scratch=scratch, axes=axes)
 
 

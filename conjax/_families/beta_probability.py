@@ -44,7 +44,7 @@ class BetaProbability(CountFamily):
         successes, trials = jnp.broadcast_arrays(*rows.data)
         message = "`successes` must not exceed `trials`, which is 1 unless given, but holds {}."
         trials = spoil(trials, require(successes <= trials, message, successes))
-        return multinomial_totals(rows, [successes[..., None], (trials - successes)[..., None]], trials)
+        return multinomial_totals(rows, jnp.stack([successes, trials - successes], -1), trials)
 
     def _update(self, statistics: Totals) -> "BetaProbability":
         return self._plus(alpha=statistics.events[..., 0], beta=statistics.events[..., 1])

@@ -1,7 +1,6 @@
 """What the families for counts and waiting times share."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from conjax._numerics.elementary import divide, total
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Rows
-from conjax._statistics.totals import Totals
+from conjax._statistics.totals import Totals, over_kinds
 
 STRENGTHS = (0.3, 3.0, 30.0, 1000.0)  # starting values for a prior's shape
 
@@ -54,14 +53,12 @@ class CountFamily(Family):
         return (jnp.where(NON_NEGATIVE.contains(size), size, 1),)
 
 
-def multinomial_totals(rows: Rows, counts: Sequence[Array], trials: Array) -> Totals:
+def multinomial_totals(rows: Rows, counts: Array, trials: Array) -> Totals:
     """A multinomial is independent Poisson counts, given their total."""
 
-    def row(counts: list[Array], trials: Array, rates: list[Array]) -> Array:
-        peaks = sum(total(log_poisson_peak(k)) for k in counts) - log_poisson_peak(trials)  # exactly 0 for one trial
-        return peaks - sum(
-            total(poisson_deviance(k, trials[..., None] * r)) for k, r in zip(counts, rates, strict=True)
-        )
+    def row(counts: Any, trials: Array, rates: Any) -> Array:
+        peaks = over_kinds(log_poisson_peak, counts) - log_poisson_peak(trials)  # first: exactly 0 for one trial
+        return peaks - over_kinds(lambda count, rate: poisson_deviance(count, trials * rate), counts, rates)
 
     return Totals._count(rows, counts, trials, row, "multinomial")
 

@@ -37,7 +37,7 @@ class DirichletProbabilities(CountFamily):
         return self._predict(self._size_for("trials", trials))
 
     def _summarise(self, rows: Rows) -> Totals:
-        return multinomial_totals(rows, rows.data, total(rows.data[0]))
+        return multinomial_totals(rows, rows.data[0], total(rows.data[0]))
 
     def _update(self, statistics: Totals) -> "DirichletProbabilities":
         return self._plus(concentration=statistics.events)

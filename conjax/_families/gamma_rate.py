@@ -60,8 +60,8 @@ class GammaRate(_PoissonProcess):
     def _summarise(self, rows: Rows) -> Totals:
         counts, exposure = rows.data
         ok = require((counts == 0) | (exposure > 0), "`counts` must be 0 where `exposure` is 0, but holds {}.", counts)
-        row = lambda counts, exposure, rates: log_poisson(counts[0][..., 0], exposure * rates[0][..., 0])
-        return Totals._count(rows, [counts[..., None]], spoil(exposure, ok), row, self._likelihood)
+        row = lambda counts, exposure, rates: log_poisson(counts[0], exposure * rates[0])
+        return Totals._count(rows, counts[..., None], spoil(exposure, ok), row, self._likelihood)
 
     def _predictive(self, exposure: Array) -> NegativeBinomial:
         # With no exposure the count is 0 for certain, which the largest rate gives to rounding.
@@ -90,8 +90,8 @@ class GammaHazard(_PoissonProcess):
 
     def _summarise(self, rows: Rows) -> Totals:
         durations, observed = rows.data
-        row = lambda events, time, rates: events[0][..., 0] * log(rates[0][..., 0]) - time * rates[0][..., 0]
-        return Totals._count(rows, [observed[..., None]], durations, row, self._likelihood)
+        row = lambda events, time, rates: events[0] * log(rates[0]) - time * rates[0]
+        return Totals._count(rows, observed[..., None], durations, row, self._likelihood)
 
     def _predictive(self) -> Lomax:
         return Lomax._make(self.alpha, self.beta)

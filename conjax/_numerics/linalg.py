@@ -14,11 +14,15 @@ from jax import Array, lax
 from conjax._numerics.elementary import epsilon, log, total
 from conjax._numerics.kernels import batch_kernel, loop, on_cpu, on_one_cpu, place, window
 
+_TINY = 4  # up to this size a factorisation is written out, entry by entry
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
 
 
 def diagonal(matrix: Array) -> Array:
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    size = matrix.shape[-1]
+    if size > _SMALL or matrix.shape[-2] != size or not size:
+        return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    return lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], size * size), 0, None, size + 1, -1)  # unlike a gather, it fuses
 
 
 def diagonal_matrix(vector: Array) -> Array:
@@ -77,6 +81,15 @@ def _each(function: Callable[..., Array], batch: tuple[int, ...], *matrices: Arr
 def _cholesky(matrix: Array) -> Array:
     batch, size = matrix.shape[:-2], matrix.shape[-1]
     lapack = lambda m: lax.linalg.cholesky(m.mT, symmetrize_input=False)  # the transpose is in LAPACK's order
+    if 0 < size <= _TINY:
+        root: list[list[Array]] = []
+        for i in range(size):
+            root.append([])
+            for j in range(i + 1):
+                left = matrix[..., i, j] - sum(root[i][k] * root[j][k] for k in range(j))
+                root[i].append(left / root[j][j] if j < i else jnp.where(left > 0, jnp.sqrt(left), jnp.nan))
+        zero = jnp.zeros(batch, matrix.dtype)
+        return jnp.stack([jnp.stack(row + [zero] * (size - len(row)), -1) for row in root], -2)
     if size > _SMALL or math.prod(batch) == 1 or not size:
         return _each(lapack, batch, matrix)
     columns, index = _batch_last(matrix), jnp.arange(size)[:, None]
@@ -114,6 +127,12 @@ def _substitute(root: Array, right: Array, transpose: bool) -> Array:
     batch, size = jnp.broadcast_shapes(root.shape[:-2], right.shape[:-2]), root.shape[-1]
     right = jnp.broadcast_to(right, batch + right.shape[-2:])
     root = root.reshape((1,) * (right.ndim - root.ndim) + root.shape)
+    if 0 < size <= _TINY:
+        rows: dict[int, Array] = {}
+        for i in reversed(range(size)) if transpose else range(size):
+            known = sum((root[..., k, i, None] if transpose else root[..., i, k, None]) * rows[k] for k in rows)
+            rows[i] = (right[..., i, :] - known) / root[..., i, i, None]
+        return jnp.stack([rows[i] for i in range(size)], -2)
     # Batch axes along which the factor is shared become further right-hand sides.
     # LAPACK would gather a sharded batch, so one small factor for all is left to broadcast instead.
     shared = tuple(i for i, length in enumerate(batch) if root.shape[i] == 1)

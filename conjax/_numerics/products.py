@@ -91,11 +91,14 @@ def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Arr
     return jnp.stack(centres, -1), jnp.stack(sums[len(pairs) :], -1), jnp.stack(matrix, -2)
 
 
+def is_narrow(x: Array) -> bool:
+    """Whether the products of these rows are summed in one loop, which stores nothing for each row."""
+    return x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu()
+
+
 @with_derivative_of(_plain)
 @batch_kernel(2, 1, scratch=1)
 def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
-    if x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu():
-        return _narrow(x, weights, Whole(x.shape[-2]))
     if (size := piece_rows(x)) is None:
         return _plain(stored(x.mT).mT, weights)
     centre = centre_of(x, weights, Alone())
@@ -106,7 +109,7 @@ def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
 def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Array, ...]:
     """A constant centre c, then Σ w (x − c) and Σ w (x − c)(x − c)ᵀ."""
     if isinstance(over, Whole):
-        return _tuned(x, weights)
+        return _narrow(x, weights, over) if is_narrow(x) else _tuned(x, weights)
     if x.shape[-1] <= 4:
         return _narrow(x, weights, over)
     packing = Packing.of(over.ids, over.number, x.shape[-1])

@@ -30,9 +30,9 @@ class Running(NamedTuple):
         """For each row, its term plus what is carried."""
         n = terms.shape[-1 - axes]
         if self.decay is None and self.starts is None:
-            if n <= 128 and not axes:  # twice as quick
-                return linalg.matvec(jnp.tri(n, dtype=terms.dtype), terms)
-            return jnp.cumsum(terms, -1 - axes)
+            last = jnp.moveaxis(terms, -1 - axes, -1)
+            sums = linalg.matvec(jnp.tri(n, dtype=terms.dtype), last) if n <= 128 else jnp.cumsum(last, -1)
+            return jnp.moveaxis(sums, -1, -1 - axes)
         decay = jnp.ones(n, terms.dtype) if self.decay is None else self.decay
         starts = jnp.zeros(n, bool) if self.starts is None else self.starts
         items = (jnp.moveaxis(a, -1 - axes, 0) for a in jnp.broadcast_arrays(terms, expand(decay, axes)))

@@ -16,7 +16,7 @@ Terms = Callable[..., tuple[Array, ...]]
 Take = Callable[[Array, int], Array]
 
 _RUN = 512  # the most terms that are ever added one after another
-_SHORT = 28  # up to this many rows, one scalar loop for several sums beats a vector loop for each
+_SHORT = 32  # up to this many rows, one scalar loop for several sums beats a vector loop for each
 _CHUNK = 2**19
 _FAINT = 1e-30  # a weight that only matters when all the others are 0
 
@@ -28,6 +28,8 @@ def _plain_sums(*terms: Array) -> tuple[Array, ...]:
 @with_derivative_of(_plain_sums)
 def fused_sums(*terms: Array) -> tuple[Array, ...]:
     """Several sums in one pass, with none of the terms stored."""
+    if terms[0].shape[-1] > 24 and terms[0].shape[-1] % 2 == 0:  # two terms a step halve the chain of additions
+        terms = tuple(jnp.add(*jnp.split(term, 2, -1)) for term in terms)
     zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
     return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,))
 
@@ -50,6 +52,9 @@ class Whole(NamedTuple):
 
     def sizes(self, dtype: jnp.dtype) -> Array:
         return jnp.array(self.n, dtype)
+
+    def at_rows(self, values: Array, event_axes: int) -> Array:
+        return jnp.expand_dims(values, -1 - event_axes)
 
     def total(self, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...] = ()) -> tuple[Array, ...]:
         """Sum each of `terms(*rows, *centres)`, where `centres` hold one value per sum and not per row."""
@@ -104,6 +109,9 @@ class Grouped(NamedTuple):
 
     def sizes(self, dtype: jnp.dtype) -> Array:
         return self.counts.astype(dtype)
+
+    def at_rows(self, values: Array, event_axes: int) -> Array:
+        return jnp.take(values, self.ids, axis=-1 - event_axes, mode="clip")
 
     def total(self, terms: Terms, rows: tuple[Array, ...], centres: tuple[Array, ...] = ()) -> tuple[Array, ...]:
         def plain(groups: Grouped, rows: tuple[Array, ...], centres: tuple[Array, ...]) -> tuple[Array, ...]:

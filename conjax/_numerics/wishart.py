@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from conjax._numerics import linalg
@@ -81,7 +82,7 @@ def log_wishart_mixture(
     def exact_growth() -> Array:
         relative = linalg.whiten(before, scatter)
         coupling = jnp.tril(linalg.cholesky(linalg.identity_like(relative) + relative), -1)
-        return pivots * (linalg.diagonal(relative) - (coupling**2).sum(-1))
+        return pivots * (linalg.diagonal(relative) - total(coupling**2))
 
     # The rounding error of a difference of pivots is multiplied by df, which only a strong prior makes large.
     strong = df > 2 * (count + scatter.shape[-1])
@@ -89,8 +90,9 @@ def log_wishart_mixture(
     growth -= lax.stop_gradient(jnp.where((count == 0)[..., None] & (linalg.diagonal(scatter) == 0), growth, 0))
     if spike is not None:
         shares = spike[0][..., None] * linalg.solve_vector(after, spike[1]) ** 2
-        earlier = jnp.cumsum(jnp.concatenate([jnp.zeros_like(shares[..., :1]), shares[..., :-1]], -1), -1)
+        earlier = total(jnp.where(np.tri(shares.shape[-1], k=-1, dtype=bool), shares[..., None, :], 0))
         growth += grown * divide(shares, 1 + earlier)
     j = jnp.arange(scatter.shape[-1], dtype=scatter.dtype)
     mixtures = log_gamma_mixture((df[..., None] - j) / 2, pivots / 2, count[..., None] / 2, growth / 2)
-    return total(mixtures - j / 2 * log1p(divide(growth, pivots)))
+    terms = mixtures - j / 2 * log1p(divide(growth, pivots))
+    return linalg.matvec(terms[None], jnp.ones_like(j))[0]  # fused into a sum, the terms would not be vectorised

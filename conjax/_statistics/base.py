@@ -83,6 +83,11 @@ class Statistics(Tree):
     def _compressed(self) -> Self:
         return self
 
+    @staticmethod
+    def _scratch(rows: Rows) -> float:
+        """How much room an update takes beside these rows; see `batch_kernel`."""
+        return 1.0
+
     @classmethod
     def _of(cls, rows: Rows) -> Self:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from conjax._core.tree import Leaf, broadcast_batches, field, private
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, log, ratio
 from conjax._numerics.kernels import derivative_only
-from conjax._numerics.products import centred_products
+from conjax._numerics.products import centred_products, is_narrow
 from conjax._numerics.running import Running
 from conjax._numerics.sums import centre_values, centre_weights
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
@@ -226,6 +226,10 @@ class Moments(_Centred):
         """From the output of a GROUP BY. The NaN variance of a single row, and NaN mean of none, are understood."""
         return _from_variance(as_array("count", count), as_data("mean", mean), as_array("variance", variance), ddof)
 
+    @staticmethod
+    def _scratch(rows: Rows) -> float:
+        return float(rows.precision is not None)
+
     @classmethod
     def _of(cls, rows: Rows) -> Self:
         (x,), over, precision = rows.data, rows.over(), rows.precision
@@ -256,6 +260,10 @@ class VectorMoments(_Centred):
     scatter: Leaf = field(SCATTER, "dd", running=True)
     _first: Array = private("d")
     _peak: Array = private("d")
+
+    @staticmethod
+    def _scratch(rows: Rows) -> float:
+        return min(2 * rows.data[0].shape[-1] / rows.n, 1) if is_narrow(rows.data[0]) else 1
 
     @classmethod
     def _of(cls, rows: Rows) -> Self:

@@ -1,8 +1,9 @@
 """Statistics of counts and waiting times."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Self
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,9 +14,16 @@ from conjax._core.tree import Leaf, field
 from conjax._numerics.elementary import total
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_ratio, poisson_pivot
 from conjax._numerics.running import Running
-from conjax._numerics.sums import Grouped
 from conjax._statistics.base import Statistics, survives, vanishes
 from conjax._statistics.rows import Rows
+
+
+_FEW = 3
+
+
+def over_kinds(term: Callable[..., Array], *arrays: Any) -> Array:
+    """The sum of `term` over the kinds of event, which lie along axis 0 or in tuples."""
+    return functools.reduce(jnp.add, map(term, *arrays)) if isinstance(arrays[0], tuple) else term(*arrays).sum(0)
 
 
 class Totals(Statistics):
@@ -31,26 +39,27 @@ class Totals(Statistics):
     likelihood: str = dataclasses.field(default="poisson")
 
     @classmethod
-    def _count(
-        cls, rows: Rows, events: Sequence[Array], exposure: Array, row: Callable[..., Array], likelihood: str
-    ) -> Self:
-        """Add up rows whose log likelihood is `row(events, exposure, rates)`.
+    def _count(cls, rows: Rows, events: Array, exposure: Array, row: Callable[..., Array], likelihood: str) -> Self:
+        """Add up rows whose log likelihood is `row(events, exposure, rates)`, with the kinds of event on axis 0.
 
-        `events` and `rates` hold arrays `(..., n, kinds)`. A few kinds go quicker in one array each.
+        A few kinds go quicker in one array each, and so come as tuples: see `over_kinds`.
         """
-        over, shape = rows.over(), (*rows.batch_shape, rows.n)
-        columns = [jnp.moveaxis(jnp.broadcast_to(e, (*shape, e.shape[-1])), -1, 0) for e in events]
+        over, few, timed = rows.over(), events.shape[-1] <= _FEW, likelihood != "multinomial"
+        events = jnp.broadcast_to(events, (*rows.batch_shape, rows.n, events.shape[-1]))
         weighed = lambda terms: terms if rows.weights is None else rows.weights * terms
-        timed = likelihood != "multinomial"  # trials are the sum of their outcomes
-        sums = over.total(lambda *terms: terms, tuple(map(weighed, columns + [exposure] * timed)))
-        totals = [jnp.moveaxis(t, 0, -1) for t in sums[: len(events)]]
-        all_exposure = sums[-1] if timed else sum(map(total, totals[1:]), total(totals[0]))
-        at_rows = lambda rates: rates[..., rows.groups, :] if isinstance(over, Grouped) else rates[..., None, :]
-        rates = [at_rows(poisson_pivot(t, all_exposure[..., None])) for t in totals]
-        kinds = [1] * len(events)
-        likelihoods = in_blocks(row, list(events), exposure, rates, scratch=4, axes=(kinds, 0, kinds))
-        (log_likelihood,) = over.total(lambda terms: (terms,), (weighed(likelihoods),))
-        return cls._make(jnp.concatenate(totals, -1), all_exposure, log_likelihood, likelihood=likelihood)
+        columns = jnp.unstack(events, axis=-1) if few else (jnp.moveaxis(events, -1, 0),)
+        sums = over.total(lambda *terms: terms, tuple(map(weighed, columns + (exposure,) * timed)))
+        all_events = jnp.stack(sums[: len(columns)], -1) if few else jnp.moveaxis(sums[0], 0, -1)
+        all_exposure = sums[-1] if timed else total(all_events)  # trials are the sum of their outcomes
+        rates = poisson_pivot(all_events, all_exposure[..., None])
+        if few:
+            at_rows = tuple(over.at_rows(rate, 0) for rate in jnp.unstack(rates, axis=-1))
+            terms = in_blocks(row, columns, exposure, at_rows, scratch=4)
+        else:
+            moved = lambda e, time, r: row(jnp.moveaxis(e, -1, 0), time, jnp.moveaxis(r, -1, 0))
+            terms = in_blocks(moved, events, exposure, over.at_rows(rates, 1), scratch=4, axes=(1, 0, 1))
+        (log_likelihood,) = over.total(lambda terms: (terms,), (weighed(terms),))
+        return cls._make(all_events, all_exposure, log_likelihood, likelihood=likelihood)
 
     @property
     def _pivot(self) -> Array:
@@ -65,7 +74,7 @@ class Totals(Statistics):
     def _log_mixture(self, alpha: Array, beta: Array) -> Array:
         """The log evidence if each kind of event has a rate drawn from Gamma(alpha (..., k), beta)."""
         mixture = lambda alpha, k, beta, time: log_poisson_mixture(alpha, beta, k, time, poisson_pivot(k, time))
-        if alpha.shape[-1] > 2:
+        if alpha.shape[-1] > _FEW:
             return self.log_likelihood + mixture(alpha, self.events, beta[..., None], self.exposure[..., None]).sum(-1)
         kinds = zip(jnp.unstack(alpha, axis=-1), jnp.unstack(self.events, axis=-1), strict=True)  # quicker one by one
         return self.log_likelihood + sum(mixture(*kind, beta, self.exposure) for kind in kinds)
@@ -104,8 +113,7 @@ class Totals(Statistics):
 
     def _running(self, over: Running) -> Self:
         """For updates only: the log likelihood is left out."""
-        kinds = [over.totals(e, 0) for e in jnp.unstack(self.events, axis=-1)] if self.events.shape[-1] <= 2 else None
-        events = over.totals(self.events, 1) if kinds is None else jnp.stack(kinds, -1)
+        events = over.totals(self.events, 1)
         nothing = jnp.zeros((), events.dtype)
         return self._with(events=events, exposure=over.totals(self.exposure, 0), log_likelihood=nothing)
 
