@@ -10,7 +10,8 @@ from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE
 from conjax._families.family import Family
 from conjax._numerics.elementary import divide, total
-from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance
+from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance, rising
+from conjax._numerics.kernels import with_derivative_of
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Rows
 from conjax._statistics.totals import Totals, over_kinds
@@ -66,8 +67,9 @@ def multinomial_totals(rows: Rows, counts: Array, trials: Array) -> Totals:
 def log_dirichlet_evidence(concentration: Array, totals: Totals) -> Array:
     """Likewise a Dirichlet is independent gammas, given their total."""
     strength, trials = total(concentration), totals.exposure
-    given = log_poisson_mixture(strength, strength, trials, trials, jnp.ones_like(strength))
-    return totals._log_mixture(concentration, strength) - given
+    # The mixture for the total is at its mean, where it has no deviances to work out.
+    given = with_derivative_of(lambda a, n: log_poisson_mixture(a, a, n, n, jnp.ones_like(a)))(rising)
+    return totals._log_mixture(concentration, strength) - given(strength, trials)
 
 
 def overall_rates(totals: Totals) -> Array:

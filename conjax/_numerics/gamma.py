@@ -126,7 +126,7 @@ def log_poisson_ratio(count: Array, exposure: Array, rate: Array, pivot: Array) 
 
 def rising(alpha: Array, count: Array) -> Array:
     """lnΓ(α + count) − lnΓ(α), less the same difference of a ln a − a."""
-    return stirling_error(alpha + count) - stirling_error(alpha) - log1p(count / alpha) / 2
+    return jnp.where(count == 0, 0, stirling_error(alpha + count) - stirling_error(alpha) - log1p(count / alpha) / 2)
 
 
 @jax.custom_jvp
@@ -138,11 +138,7 @@ def log_poisson_mixture(alpha: Array, beta: Array, count: Array, exposure: Array
     rate, prior_rate = (alpha + count) / (beta + exposure), alpha / beta
     surprise = (count - prior_rate * exposure) / (alpha + prior_rate * exposure)
     prior_deviance = alpha * log1pmx(surprise, rate / prior_rate)
-    return (
-        log_poisson_ratio(count, exposure, rate, pivot)
-        + prior_deviance
-        + jnp.where(count == 0, 0, rising(alpha, count))
-    )
+    return log_poisson_ratio(count, exposure, rate, pivot) + prior_deviance + rising(alpha, count)
 
 
 log_poisson_mixture.defjvp(lambda p, t: (log_poisson_mixture(*p), _tangent(p[:4], t, p[4])), symbolic_zeros=True)

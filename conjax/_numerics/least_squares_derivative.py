@@ -55,9 +55,9 @@ def _terms(lower: Array, w: Array, design: Design, change: Design) -> list[Solut
     if moving:
         columns = lambda *arrays: design._replace(**dict(zip(moving, arrays, strict=True))).columns()
         values, changes = ([getattr(source, name) for name in moving] for source in (design, change))
-        dx, dy = jax.jvp(columns, values, changes)[1]
-        # With dx first, its cotangent comes out in the layout of the features.
-        dx_x, dx_e, x_dy, e_dy = design.products((dx, x), (dx, e), (x, dy), (e, dy))
+        # With a dx for each product, their cotangents meet in the layout of the features, which saves a transpose.
+        (dx, dy), (dx_again, _) = (jax.jvp(columns, values, changes)[1] for _ in range(2))
+        dx_x, dx_e, x_dy, e_dy = design.products((dx, x), (dx_again, e), (x, dy), (e, dy))
         x_de, e_de = x_dy - linalg.matmul(dx_x.mT, w), e_dy - linalg.matmul(dx_e.mT, w)
         terms.append((linalg.whiten(lower, dx_x + dx_x.mT), linalg.solve(lower, x_de + dx_e), e_de + e_de.mT))
     if design.weights is not None and not is_zero(change.weights):

@@ -22,7 +22,9 @@ def diagonal(matrix: Array) -> Array:
     size = matrix.shape[-1]
     if size > _SMALL or matrix.shape[-2] != size or not size:
         return jnp.diagonal(matrix, axis1=-2, axis2=-1)
-    return lax.slice_in_dim(matrix.reshape(*matrix.shape[:-2], size * size), 0, None, size + 1, -1)  # unlike a gather, it fuses
+    return lax.slice_in_dim(
+        matrix.reshape(*matrix.shape[:-2], size * size), 0, None, size + 1, -1
+    )  # unlike a gather, it fuses
 
 
 def diagonal_matrix(vector: Array) -> Array:
@@ -69,8 +71,8 @@ def _batch_first(x: Array, batch: tuple[int, ...]) -> Array:
 
 
 def _each(function: Callable[..., Array], batch: tuple[int, ...], *matrices: Array) -> Array:
-    """Call LAPACK on every member: one after another on a CPU, and all at once elsewhere."""
-    if math.prod(batch) == 1 or not on_cpu():
+    """Call LAPACK on every member: all at once, unless that could deadlock."""
+    if math.prod(batch) == 1 or not on_cpu() or jax.__version_info__ >= (0, 12):
         return function(*matrices)
     flat = [m.reshape(math.prod(batch), *m.shape[-2:]) for m in matrices]
     result = lax.map(lambda members: function(*members), flat)

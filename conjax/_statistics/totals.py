@@ -17,7 +17,6 @@ from conjax._numerics.running import Running
 from conjax._statistics.base import Statistics, survives, vanishes
 from conjax._statistics.rows import Rows
 
-
 _FEW = 3
 
 
