@@ -3,7 +3,8 @@
     python benchmarks/sweep.py [words] [--all] [--scale 10]
 
 Words choose models, methods and settings by name. A method meets two of its settings, which rotate from one model to
-the next; with `--all`, or if a setting is named, it meets them all.
+the next; with `--all`, or if a setting is named, it meets them all. Use jax 0.12 or later for the matrix models:
+before that, the rivals' batched LAPACK calls can deadlock.
 """
 
 import argparse
@@ -178,8 +179,12 @@ def by_row(p, method, others):
 
     def one(fields, data, keywords):
         over = p.over(keywords)
-        if method == "leave_one_out" and p.model.left_out and not keywords:
-            return p.model.left_out(p.model.update(fields, *p.model.sums(over, *data)), *data)
+        if method == "leave_one_out" and p.model.left_out:
+            sums, weights = p.model.sums(over, *data), 1 if over.weights is None else over.weights
+            if over.groups is None:
+                return p.model.left_out(p.model.update(fields, *sums), weights, *data)
+            at_rows = [field[over.groups] for field in p.apply(p.model.update, fields, sums)]
+            return jax.vmap(lambda own, row: p.model.left_out(own, 1, *(a[None] for a in row))[0])(at_rows, data)
         own = p.model.sums(Over(over.weights, apart=True), *data)
         row = lambda sums, row: p.model.log_predictive(p.model.update(fields, *sums), *(a[None] for a in row))[0]
         return jax.vmap(row)([others(values, over.groups) for values in own], data)

@@ -83,7 +83,7 @@ class Model:
 
     has_features = False
     upper_uses = "SciPy"
-    left_out = None  # a closed form for leave-one-out, where an update for each row would be wasteful
+    left_out = None  # a closed form for leaving out rows of weight w, where an update for each row would be wasteful
 
     def ours(self, fields):
         return getattr(cj, type(self).__name__)(*fields)
@@ -218,14 +218,15 @@ class MultivariateNormalMean(Vector):
         return (random.multivariate_normal(key, loc, covariance, dtype=loc.dtype),)
 
 
-def log_matrix_t(df, scale, errors, spread, leverage=None):
+def log_matrix_t(df, scale, errors, spread, leverage=None, w=1):
     """The density of new rows; or given their `leverage`, of rows that the posterior has seen, had it not."""
     root, k = jnp.linalg.cholesky(scale), len(scale)
     squares = (whiten(root, errors) ** 2).sum(-1)
     if leverage is None:
         return log_t(df - k + 1, squares, spread, k, log_det(root))
-    left = jnp.log1p(-squares / (1 - leverage))
-    return log_t(df - k, 0, 1 / (1 - leverage), k, log_det(root)) + (df - 1) / 2 * left
+    slack = 1 - w * leverage
+    left = 1 - w * squares / slack
+    return log_t(df - w - k + 1, squares / slack**2 / left, 1 + leverage / slack, k, log_det(root) + jnp.log(left))
 
 
 class NormalInverseWishart(Vector):
@@ -245,8 +246,8 @@ class NormalInverseWishart(Vector):
     def log_predictive(self, fields, x):
         return log_matrix_t(*fields[2:], x - fields[0], 1 + 1 / fields[1])
 
-    def left_out(self, fields, x):
-        return log_matrix_t(*fields[2:], x - fields[0], None, 1 / fields[1])
+    def left_out(self, fields, w, x):
+        return log_matrix_t(*fields[2:], x - fields[0], None, 1 / fields[1], w)
 
     def upper(self, loc, kappa, df, scale):
         df, kappa = df[..., None] - D + 1, kappa[..., None]
@@ -312,10 +313,10 @@ class NormalRegression(Regression):
         errors, variance = self.fitted(fields, X, y)
         return log_normal(errors**2, variance + fields[2])
 
-    def left_out(self, fields, X, y):
+    def left_out(self, fields, w, X, y):
         errors, variance = self.fitted(fields, X, y)
-        slack = 1 - variance / fields[2]
-        return log_normal((errors / slack) ** 2, fields[2] / slack)
+        slack = 1 - w * variance / fields[2]
+        return log_normal((errors / slack) ** 2, fields[2] + variance / slack)
 
     def upper(self, loc, root, _):
         return loc + special.ndtri(0.975) * np.sqrt(self.variances(root))
@@ -340,10 +341,11 @@ class NormalInverseGammaRegression(Regression):
         errors, leverage = self.fitted(fields, X, y)
         return log_t(2 * fields[2], errors**2, 2 * fields[3] * (1 + leverage))
 
-    def left_out(self, fields, X, y):
+    def left_out(self, fields, w, X, y):
         errors, leverage = self.fitted(fields, X, y)
-        slack = 1 - leverage
-        return log_t(2 * fields[2] - 1, (errors / slack) ** 2, (2 * fields[3] - errors**2 / slack) / slack)
+        slack = 1 - w * leverage
+        spread = (2 * fields[3] - w * errors**2 / slack) * (1 + leverage / slack)
+        return log_t(2 * fields[2] - w, (errors / slack) ** 2, spread)
 
     def upper(self, loc, root, alpha, beta):
         width = special.stdtrit(2 * alpha, 0.975) * np.sqrt(beta / alpha)
@@ -371,9 +373,9 @@ class NormalInverseWishartRegression(Regression):
         errors, leverage = self.fitted(fields, X, Y)
         return log_matrix_t(*fields[2:], errors, 1 + leverage)
 
-    def left_out(self, fields, X, Y):
+    def left_out(self, fields, w, X, Y):
         errors, leverage = self.fitted(fields, X, Y)
-        return log_matrix_t(*fields[2:], errors, None, leverage)
+        return log_matrix_t(*fields[2:], errors, None, leverage, w)
 
     def upper(self, loc, root, df, scale):
         df = df[..., None, None] - K + 1

@@ -78,6 +78,14 @@ def test_statistics_merge_remove_discount_and_pool(case):
         a.remove(b)
 
 
+@pytest.mark.parametrize("name", ["NormalGamma", "NormalInverseWishart", "NormalRegression"])
+def test_replacing_a_field_of_statistics_keeps_the_relative_variances(name):
+    case, r = case_of(name), np.linspace(0.5, 4, ROWS)
+    statistics = case.prior.statistics(*case.data, relative_variance=r)
+    replaced = dataclasses.replace(statistics, count=ROWS)
+    assert_close(case.prior.log_marginal_likelihood(replaced), case.evidence(r=r))
+
+
 def test_predictions_of_each_row_within_its_group(case):
     ids = np.array([0, 1, 0, 0, 1, 0, 1, 0])
     ahead, apart = np.zeros(ROWS), np.zeros(ROWS)

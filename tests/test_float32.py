@@ -275,3 +275,14 @@ def test_a_shared_prior_over_a_batch_that_goes_in_pieces(rng):
     got = with_slope(lambda fields: cj.NormalGamma(*fields).log_marginal_likelihood(statistics))
     with jax.enable_x64(True):
         assert_close(got, with_slope(textbook), rtol=2e-5)
+
+
+def test_a_prior_variance_that_dwarfs_the_noise_beyond_the_range_of_floats():
+    x = rounded([1e-5, 2e-5, 4e-5])
+    posterior, evidence = cj.NormalMean(1e15, 1e30, 1e-10).condition(x)
+    want = -(3 * np.log(2 * np.pi * 1e-10) + np.log(3e40) + 3 * x.var() / 1e-10 + 1) / 2
+    assert_close((posterior.loc, posterior.variance, evidence), (x.mean(), 1e-10 / 3, want), rtol=1e-5, atol=0)
+
+
+def test_statistics_of_fewer_rows_than_columns_have_no_residual(rng):
+    assert cj.Ridge().statistics(1e5 * rng.normal(size=(6, 20)), rng.normal(size=6)).residual == 0

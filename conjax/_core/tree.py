@@ -37,6 +37,7 @@ class Spec(NamedTuple):
     per: str | None = None  # the field that this one grows in proportion to as the prior gets stronger
     above: str | None = None  # for degrees of freedom, the event axis whose size less 1 they must exceed
     hint: str = ""  # what to do about a value outside the domain
+    together: bool = False  # whether its elements grow in proportion to each other as the prior gets stronger
     collapses: str | None = None  # "low" or "high": the end at which the prior's intervals have no width
 
 

@@ -35,9 +35,10 @@ def pointwise(function: F) -> F:
         (value,) = argument.values()
         if value.ndim < self._event_axes:
             return function(self, value)  # for its error
-        return in_blocks(function, self, value, scratch=self._scratch, axes=(None, self._event_axes))
+        valid = lambda self, value: function(_validated_quietly(self), value)
+        return in_blocks(valid, self, value, scratch=self._scratch, axes=(None, self._event_axes))
 
-    return formula(cast(F, blocked))
+    return method(cast(F, blocked), validate=lambda self: self)
 
 
 sampler = functools.partial(formula, static=("shape",))

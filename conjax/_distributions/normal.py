@@ -45,7 +45,7 @@ class _Symmetric(ScalarDistribution):
 
     def _log_prob(self, x: Array) -> Array:
         beyond, z = self._standardized(x)
-        density = self._standard_log_prob(z) - log(jnp.where(beyond, 1, self.scale))
+        density = self._standard_log_prob(z) - log(jnp.where(self.scale == 0, 1, self.scale))
         return jnp.where(beyond, jnp.where(x == self.loc, jnp.inf, -jnp.inf), density)
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:

@@ -58,7 +58,7 @@ class Chart:
                 root = linalg.matmul(linalg.cholesky(start / margin(start)), factor)
                 value = linalg.symmetrize(linalg.matmul(root, root.mT)) * margin(start)
             else:
-                if name == "concentration":  # the largest carries the others with it
+                if spec.together:  # the largest carries the others with it
                     leads = jnp.arange(start.shape[-1]) == start.argmax(-1, keepdims=True)
                     step += jnp.where(leads, 0, jnp.where(leads, step, 0).sum(-1, keepdims=True))
                 floor = floor_of(self.prior, spec)
@@ -91,7 +91,7 @@ class Chart:
         for name, mark in marks.items():
             if self._is_matrix(name):
                 marks[name] = mark & jnp.eye(mark.shape[-1], dtype=bool)
-            if name == "concentration":
+            if self.specs[name].together:
                 marks[name] = mark | jnp.take_along_axis(mark, self.start[name].argmax(-1, keepdims=True), -1)
             if (leader := self._leader(name)) is not None:
                 marks[name] |= expand(marks[leader], len(self.specs[name].event))

@@ -23,6 +23,7 @@ from conjax._statistics.rows import Rows, check_shapes, clean
 if TYPE_CHECKING:
     from conjax._families.model import Model
 
+NOT_FINITE = "The data holds NaN, or overflows when squared. Drop such rows with `where=`, or rescale them."
 _PIECE = 2**15
 
 
@@ -44,17 +45,22 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     batch = model.batch_shape
     rows = check_shapes(rows, model._columns, model._data_sizes(), batch, model._needs_batched_data)
     cleaned, in_range = clean(rows, model._columns)
-    if action in (leave_one_out, one_step_ahead):
-        return action(model, cleaned, valid & in_range, *extra)
-    if action not in (update, log_evidence, condition) or rows.groups is not None:
-        return action(model, model._summarise(cleaned), valid & in_range, *extra)
+    by_row = action in (leave_one_out, one_step_ahead)
 
-    def on_rows(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
-        return action(model, model._summarise(clean(Rows(*arrays, events=events), model._columns)[0]), valid)
+    def on_rows(model: Model, rows: Rows, valid: Array) -> Any:
+        return action(model, rows if by_row else model._summarise(rows), valid, *extra)
 
-    axes = None, (tuple(1 + axes for axes in events), 1, 1, 1), None
-    scratch = model._statistics._scratch(cleaned)
-    return in_blocks(on_rows, model, rows[:4], valid, scratch=scratch, axes=axes)
+    members_apart = action in (update, log_evidence, condition) or (by_row and not jax.tree.leaves(extra))
+    if rows.groups is not None or not members_apart:
+        return on_rows(model, cleaned, valid & in_range)
+
+    def on_block(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
+        return on_rows(model, clean(Rows(*arrays)._replace(events=events), model._columns)[0], valid)
+
+    axes, scratch = (None, (tuple(1 + axes for axes in events), 1, 1, 1), None), model._statistics._scratch(cleaned)
+    return in_blocks(
+        on_block, model, rows[:4], valid, scratch=1 + 2 * model._has_matrices if by_row else scratch, axes=axes
+    )
 
 
 def _on_any_mesh(
@@ -80,8 +86,7 @@ run = checked(_on_any_mesh, static=2)
 
 
 def usable(statistics: Any, valid: Array) -> Array:
-    message = "The data holds NaN, or overflows when squared. Drop such rows with `where=`, or rescale them."
-    return valid & require(statistics._finite(), message)
+    return valid & require(statistics._finite(), NOT_FINITE)
 
 
 def finish(posterior: Tree, ok: Array) -> Tree:

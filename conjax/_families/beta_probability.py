@@ -28,7 +28,10 @@ class BetaProbability(CountFamily):
     alpha: Leaf = field(POSITIVE, running=True)
     beta: Leaf = field(POSITIVE, running=True, per="alpha")
 
-    _columns = (Column("successes", domain=NON_NEGATIVE), Column("trials", domain=NON_NEGATIVE, default=1.0))
+    _columns = (
+        Column("successes", domain=NON_NEGATIVE),
+        Column("trials", domain=NON_NEGATIVE, default=1.0, is_total=True),
+    )
     _likelihood = "multinomial"
     _parameters = Probability
 

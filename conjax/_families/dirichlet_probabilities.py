@@ -25,9 +25,9 @@ class DirichletProbabilities(CountFamily):
     DirichletProbabilities(concentration=[3.0, 1.0, 6.0])
     """
 
-    concentration: Leaf = field(POSITIVE, "k", running=True)
+    concentration: Leaf = field(POSITIVE, "k", running=True, together=True)
 
-    _columns = (Column("counts", "k", NON_NEGATIVE),)
+    _columns = (Column("counts", "k", NON_NEGATIVE, hint=" Labels go in as `jax.nn.one_hot(labels, k)`."),)
     _likelihood = "multinomial"
     _parameters = Probabilities
 

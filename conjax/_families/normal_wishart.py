@@ -15,7 +15,7 @@ from conjax._families import sequential
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import MeanAndCovariance, MeanAndPrecision
 from conjax._numerics import linalg
-from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio
+from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio, total
 from conjax._numerics.wishart import add_spike, cholesky_of_sum, is_resolved, log_wishart_mixture
 from conjax._statistics.moments import VectorMoments, shares
 from conjax._statistics.overview import covariances, overview
@@ -118,7 +118,7 @@ class _MeanAndMatrix(GaussianFamily):
         gap = (rows.data[0] - whole.loc) - whole._pair("loc")[1]
         gap = jnp.where(proper[..., None], gap, 0)
         whitened, kept = linalg.solve_vector(root, gap), 1 - ratio(precision, whole.kappa)
-        slack = kept - precision * (whitened**2).sum(-1)
+        slack = kept - precision * total(whitened**2)
         lean = jnp.where(sequential.is_fragile(slack) | ~proper, 0, ratio(precision, kept))
         rest = whole._with(
             loc=whole.loc - ratio(lean, whole.kappa)[..., None] * gap,

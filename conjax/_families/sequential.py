@@ -38,7 +38,7 @@ def leave_one_out(family: Any, rows: Rows) -> Any:
         nonlocal most
         rest, slack, most = own._without(whole, row)
         fragile = slack < (2**-12 if is_double(slack) else 2**-5)
-        predictions = _predict(rest._shielded(~fragile), *arguments)
+        predictions = _predict(rest, *arguments)
         return predictions, jnp.broadcast_to(fragile, predictions.batch_shape)
 
     summarise = lambda rows: tree_at_rows(family._summarise(rows), rows)
@@ -62,7 +62,7 @@ def _earlier(family: Any, rows: Rows, discount: Array | None) -> Any:
     grouped, (order, starts) = rows.groups is not None, row_order(rows)
     take = lambda array, axes, index: jnp.take(array, index, axis=-1 - axes, mode="clip") if grouped else array
     ordered = rows.map(lambda array, axes: take(array, axes, order))
-    over = Running(None if discount is None else row_decay(ordered, discount), starts if grouped else None)
+    over = Running(rows.n, None if discount is None else row_decay(ordered, discount), starts if grouped else None)
     totals = family._summarise_each(ordered)._running(over)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(rows.n))
     varies = lambda leaf, axes: leaf.ndim > axes and leaf.shape[-1 - axes] == rows.n

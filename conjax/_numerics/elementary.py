@@ -58,7 +58,7 @@ _log1p = _by_size(jnp.log1p, lambda x: _series_log(1 + x, x)[0])
 @jax.custom_jvp
 def log(x: ArrayLike) -> Array:
     """ln x, with higher derivatives that stay in range."""
-    return _log(x) if is_double(x) else jnp.log(x)
+    return _log(jnp.asarray(x)) if is_double(x) else jnp.log(x)
 
 
 log.defjvps(lambda dx, _, x: dx * divide(1.0, x))

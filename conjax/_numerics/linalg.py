@@ -4,6 +4,7 @@ One matrix goes to LAPACK. A batch of small ones is factorised in plain JAX with
 faster, and avoids a deadlock between concurrent batched LAPACK calls in jaxlib 0.10. `jax.vmap` reaches the same code.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -43,18 +44,31 @@ def symmetrize(matrix: Array) -> Array:
     return matrix / 2 + matrix.mT / 2
 
 
+def contract(subscripts: str, a: Array, b: Array) -> Array:
+    """`jnp.einsum`. A GPU rounds float32 factors to 10 bits unless asked not to."""
+    return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
+
+
+def _is_many_tiny(length: int, *factors: Array) -> bool:
+    """Whether to write out a product over an axis of this length. It then fuses, but takes longer to compile."""
+    return 0 < length <= _TINY and max(factor.size for factor in factors) >= 4096
+
+
 def matmul(a: Array, b: Array) -> Array:
-    """a @ b. A GPU rounds float32 factors to 10 bits unless asked not to."""
-    return jnp.einsum("...ij,...jk->...ik", a, b, precision=lax.Precision.HIGHEST)
+    if _is_many_tiny(a.shape[-1], a, b):
+        return functools.reduce(jnp.add, map(outer, jnp.unstack(a, axis=-1), jnp.unstack(b, axis=-2)))
+    return contract("...ij,...jk->...ik", a, b)
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
-    return jnp.einsum("...ij,...j->...i", matrix, vector, precision=lax.Precision.HIGHEST)
+    if _is_many_tiny(matrix.shape[-1], matrix, vector):
+        return total(matrix * vector[..., None, :])
+    return contract("...ij,...j->...i", matrix, vector)
 
 
 def gram(a: Array, b: Array) -> Array:
     """aᵀ b."""
-    return jnp.einsum("...ni,...nj->...ij", a, b, precision=lax.Precision.HIGHEST)
+    return matmul(a.mT, b) if _is_many_tiny(a.shape[-2], a, b) else contract("...ni,...nj->...ij", a, b)
 
 
 def log_determinant(root: Array) -> Array:
@@ -207,12 +221,18 @@ def is_semidefinite(matrix: Array) -> Array:
     return is_definite(matrix + diagonal_matrix(jnp.where(scale == 0, 1e-30, epsilon(matrix) ** 0.5 * scale)))
 
 
+def sums_before(x: Array) -> Array:
+    """For each place along the last axis, the sum of the earlier ones."""
+    if x.shape[-1] <= 8:
+        return total(jnp.where(jnp.tri(x.shape[-1], k=-1, dtype=bool), x[..., None, :], 0))
+    return jnp.cumsum(jnp.concatenate([jnp.zeros_like(x[..., :1]), x[..., :-1]], -1), -1)
+
+
 def downdate(root: Array, whitened: Array, weight: Array) -> Array:
     """The Cholesky factor of L (I − w u uᵀ) Lᵀ for u = `whitened`, in O(d²)."""
-    left = 1 - weight[..., None] * jnp.cumsum(whitened**2, -1)
-    before = left + weight[..., None] * whitened**2
-    terms = root * whitened[..., None, :]
-    later = lax.cumsum(terms, terms.ndim - 1, reverse=True) - terms
+    before = 1 - weight[..., None] * sums_before(whitened**2)
+    left = before - weight[..., None] * whitened**2
+    later = sums_before((root * whitened[..., None, :])[..., ::-1])[..., ::-1]
     return (
         root * jnp.sqrt(left / before)[..., None, :]
         - later * (weight[..., None] * whitened * lax.rsqrt(left * before))[..., None, :]

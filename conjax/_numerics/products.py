@@ -19,7 +19,7 @@ def inner(a: Array, b: Array) -> Array:
     """a bᵀ. With the rows along the last axis, batches of small products run several times faster than aᵀ b."""
     if not _is_small_batch(a, b):
         return linalg.gram(a.mT, b.mT)
-    return jnp.einsum("...in,...jn->...ij", a, b, precision=lax.Precision.HIGHEST)
+    return linalg.contract("...in,...jn->...ij", a, b)
 
 
 def _is_small_batch(*columns: Array) -> bool:

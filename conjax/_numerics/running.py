@@ -13,6 +13,7 @@ from conjax._numerics.kernels import on_cpu, scan
 class Running(NamedTuple):
     """How the total up to one row carries on to the next. Rows lie along the axis before the event axes."""
 
+    n: int
     decay: Array | None = None  # (..., n): the factor on the total so far
     starts: Array | None = None  # (n,): the rows that inherit nothing
 
@@ -28,15 +29,17 @@ class Running(NamedTuple):
 
     def totals(self, terms: Array, axes: int) -> Array:
         """For each row, its term plus what is carried."""
-        n = terms.shape[-1 - axes]
-        if self.decay is None and self.starts is None:
+        n, plain = self.n, self.decay is None and self.starts is None
+        if not terms.ndim:  # the same for every row
+            return terms * jnp.arange(1, n + 1, dtype=terms.dtype) if plain else self.totals(jnp.full(n, terms), 0)
+        if plain:
             last = jnp.moveaxis(terms, -1 - axes, -1)
             sums = linalg.matvec(jnp.tri(n, dtype=terms.dtype), last) if n <= 128 else jnp.cumsum(last, -1)
             return jnp.moveaxis(sums, -1, -1 - axes)
         decay = jnp.ones(n, terms.dtype) if self.decay is None else self.decay
         starts = jnp.zeros(n, bool) if self.starts is None else self.starts
-        items = (jnp.moveaxis(a, -1 - axes, 0) for a in jnp.broadcast_arrays(terms, expand(decay, axes)))
-        totals = (_one_by_one if on_cpu() else _by_doubling)(*items, starts)
+        terms, decay = (jnp.moveaxis(a, -1 - axes, 0) for a in jnp.broadcast_arrays(terms, expand(decay, axes)))
+        totals = (_one_by_one if on_cpu() else _by_doubling)(terms, decay, starts)
         return jnp.moveaxis(totals, 0, -1 - axes)
 
 

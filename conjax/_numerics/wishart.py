@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from conjax._numerics import linalg
@@ -90,9 +89,9 @@ def log_wishart_mixture(
     growth -= lax.stop_gradient(jnp.where((count == 0)[..., None] & (linalg.diagonal(scatter) == 0), growth, 0))
     if spike is not None:
         shares = spike[0][..., None] * linalg.solve_vector(after, spike[1]) ** 2
-        earlier = total(jnp.where(np.tri(shares.shape[-1], k=-1, dtype=bool), shares[..., None, :], 0))
+        earlier = linalg.sums_before(shares)
         growth += grown * divide(shares, 1 + earlier)
     j = jnp.arange(scatter.shape[-1], dtype=scatter.dtype)
     mixtures = log_gamma_mixture((df[..., None] - j) / 2, pivots / 2, count[..., None] / 2, growth / 2)
     terms = mixtures - j / 2 * log1p(divide(growth, pivots))
-    return linalg.matvec(terms[None], jnp.ones_like(j))[0]  # fused into a sum, the terms would not be vectorised
+    return linalg.contract("...j,j", terms, jnp.ones_like(j))  # fused into a sum, the terms would not be vectorised

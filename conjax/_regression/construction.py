@@ -65,7 +65,7 @@ def _factor(cls: Any, loc: Array, name: str, matrix: Array) -> tuple[Array, Arra
 
 def replace(cls: Any, fields: dict[str, Any]) -> Any:
     """A family from its stored fields, with the coefficients' distribution changed if that is named too."""
-    names = {"loc", cls._covariance_name, cls._covariance_name.replace("covariance", "precision")}
+    names = {"loc", cls._covariance_name, cls._precision_name}
     if "root" not in fields:
         raise TypeError(f"Build a {cls.__name__} with `from_covariance`, `from_precision` or `reference`.")
     if unknown := fields.keys() - names - cls._specs.keys():

@@ -1,6 +1,7 @@
 """What the three regression families share: a Gaussian over the coefficients, held as a triangular factor."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -12,13 +13,14 @@ from conjax._core.domains import DEFINITE, REAL
 from conjax._core.inputs import Input
 from conjax._core.methods import method
 from conjax._core.tree import Leaf, Spec, field, format_call, private
+from conjax._families.actions import NOT_FINITE
 from conjax._families.family import Family
 from conjax._families.model import Model
 from conjax._numerics import linalg
 from conjax._numerics.elementary import LOG_2PI, divide, expand
 from conjax._numerics.least_squares import Design, Factor, absorb, coefficients, is_dead, revived
 from conjax._numerics.least_squares_derivative import differentiable
-from conjax._regression import construction, forecasts, sequential, starts
+from conjax._regression import construction, forecasts, parameters, sequential, starts
 from conjax._statistics.base import Statistics
 from conjax._statistics.regression import Centred, Observations, RegressionMoments
 from conjax._statistics.rows import Column, Rows
@@ -61,6 +63,7 @@ class Regression(RegressionModel, Family):
     """
 
     _covariance_name: ClassVar[str] = "covariance_ratio"
+    _precision_name: ClassVar[str] = "precision_ratio"
     _has_outputs: ClassVar[bool] = False
     _has_matrices = True
     _generates_init = False
@@ -123,9 +126,7 @@ class Regression(RegressionModel, Family):
 
     def __repr__(self) -> str:
         shown: dict[str, Any] = (
-            {"loc": self._loc(), self._covariance_name.replace("covariance", "precision"): self._precision()}
-            if isinstance(self.root, jax.Array)
-            else {}
+            {"loc": self._loc(), self._precision_name: self._precision()} if isinstance(self.root, jax.Array) else {}
         )
         shown |= {name: vars(self)[name] for name in self._arguments()[2:]} | {"fit_intercept": self.fit_intercept}
         return format_call(f"{type(self).__name__}.from_precision", shown)
@@ -133,12 +134,11 @@ class Regression(RegressionModel, Family):
     # Tuning
 
     def _tunable(self) -> dict[str, Spec]:
-        precision = self._covariance_name.replace("covariance", "precision")
         return (
             {
                 "loc": Spec(REAL, "pk"[: 1 + self._has_outputs]),
                 self._covariance_name: Spec(DEFINITE, "pp", collapses="low"),
-                precision: Spec(DEFINITE, "pp", known=True, collapses="high"),  # tuned only when named
+                self._precision_name: Spec(DEFINITE, "pp", known=True, collapses="high"),  # tuned only when named
             }
             | {name: self._specs[name] for name in self._arguments()[2:]}
         )
@@ -148,6 +148,12 @@ class Regression(RegressionModel, Family):
 
     def _starts(self, statistics: Observations) -> list[dict[str, Array]]:
         return starts.for_family(self, statistics)
+
+    def _evidence_function(self, statistics: Observations, names: tuple[str, ...]) -> Callable[[Any], Array]:
+        if self._noise_weight() is not None or not set(names) <= set(self._arguments()[2:]):
+            return super()._evidence_function(statistics, names)
+        step = self._absorb(statistics)  # which the prior of an unknown noise does not affect
+        return lambda prior: prior._assemble_evidence(statistics.count, statistics.log_variance, *step[1:])
 
     def _noise_start(self, covariance: Array, strength: float) -> dict[str, Array]:
         """Values for the noise fields that are centred on a `(k, k)` covariance."""
@@ -266,59 +272,15 @@ class Regression(RegressionModel, Family):
 
     # Parameters
 
-    def _marginals(self) -> tuple[Any, ...]:
-        intercept = None
-        if self.fit_intercept:
-            mean, whitened = self._whiten(jnp.zeros_like(self._centre)[..., None, :])
-            intercept = self._scalar(mean[..., 0, :], (whitened**2).sum((-2, -1)))
-        loc = coefficients(*self._block())
-        return self._vector(loc, self._covariance_root(), upper=True), intercept, *self._noise_marginal()
-
-    def _split(self, everything: Array) -> tuple[Array, Array | None]:
-        """The coefficients and intercept, from those of the centred columns."""
-        w = everything[..., int(self.fit_intercept) :, :]
-        w = w if self._included is None else jnp.where(self._included[..., None] > 0, w, 0)
-        if not self.fit_intercept:
-            return self._outputs(w), None
-        intercept = self._target_centre + everything[..., 0, :] - linalg.matvec(w.mT, self._centre)
-        return self._outputs(w), self._outputs(intercept)
+    _marginals = parameters.marginals
+    _sample = parameters.sample
+    _mode = parameters.mode
+    _log_prob = parameters.log_prob
 
     def _free(self) -> Array:
         """P, the number of coefficients that are not fixed, with any intercept."""
         fixed = 0 if self._included is None else (self._included <= 0).sum(-1)
         return jnp.asarray(self.root.shape[-1] - fixed, self.root.dtype)
-
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> tuple[Any, ...]:
-        first, second = jax.random.split(key)
-        noise_root, noise = self._sample_noise(first, shape)
-        draws = jax.random.normal(second, shape + self.projection.shape, self.root.dtype)
-        return *self._split(coefficients(self.root, self.projection + linalg.matmul(draws, noise_root.mT))), *noise
-
-    def _mode(self) -> tuple[Any, ...]:
-        return *self._split(coefficients(self.root, self.projection)), *self._noise_mode()
-
-    def _log_prob(self, parameters: Any) -> Array:
-        if (parameters.intercept is None) == self.fit_intercept:
-            raise ValueError("`parameters.intercept` must be given if there is an intercept, and `None` if not.")
-        w, root = (
-            parameters.coefficients if self._has_outputs else parameters.coefficients[..., None],
-            jnp.triu(self.root),
-        )
-        if w.shape[-2:] != (wanted := self._block()[1].shape[-2:]):
-            wanted, given = wanted[: 1 + self._has_outputs], parameters.coefficients.shape
-            raise ValueError(f"`parameters.coefficients` must end in the shape {wanted}, but has shape {given}.")
-        outside = False if self._included is None else ((self._included[..., None] <= 0) & (w != 0)).any((-2, -1))
-        misfit = linalg.matmul(root[..., int(self.fit_intercept) :], w) - self.projection
-        if self.fit_intercept:
-            intercept = parameters.intercept if self._has_outputs else parameters.intercept[..., None]
-            misfit += (
-                root[..., :1] * (intercept - self._target_centre + linalg.matvec(w.mT, self._centre))[..., None, :]
-            )
-        noise_root, log_noise = self._noise_log_prob(*parameters[2:])
-        squares = (linalg.solve(noise_root, misfit.mT) ** 2).sum((-2, -1))
-        k, free = w.shape[-1], self._free()
-        normal = k * linalg.log_determinant(root) - free * (k * LOG_2PI + linalg.log_determinant(noise_root)) - squares
-        return jnp.where(outside | (log_noise == -jnp.inf), -jnp.inf, log_noise + normal / 2)
 
     # What a noise model supplies. The defaults are those of known noise, which is folded into the weights.
 
@@ -379,7 +341,7 @@ class RatioRegression(Regression):
 
 def _require_finite(step: Step) -> Array:
     finite = jnp.isfinite(step.squares).all((-2, -1)) & jnp.isfinite(step.log_shrinkage + step.count)
-    return require(finite, "The data holds NaN, or overflows when squared. Drop such rows with `where=`, or rescale.")
+    return require(finite, NOT_FINITE)
 
 
 @checked

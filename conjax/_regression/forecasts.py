@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from conjax._core.blocks import in_blocks
 from conjax._core.checks import checked, require, spoil_events
 from conjax._core.domains import REAL
 from conjax._core.inputs import Input, as_array, as_group_ids, promote
@@ -12,7 +13,7 @@ from conjax._core.tree import broadcast_batches
 from conjax._families.family import checked_relative_variance
 from conjax._families.sequential import at_rows, tree_at_rows
 from conjax._numerics import linalg
-from conjax._numerics.elementary import divide
+from conjax._numerics.elementary import divide, total
 from conjax._numerics.least_squares import Design, Factor, absorb
 from conjax._numerics.least_squares_derivative import differentiable
 from conjax._numerics.packing import Packing
@@ -33,7 +34,7 @@ def joint(family: Any, X: Input, relative_variance: Input) -> Any:
     return _joint(family, as_array("X", X), as_array("relative_variance", relative_variance))
 
 
-def _prepare(family: Any, x: Array, variance: Array | None, batch: tuple[int, ...]) -> tuple[Any, Array, Any]:
+def _matched(family: Any, x: Array, variance: Array | None, batch: tuple[int, ...]) -> tuple[Any, Array, Any]:
     family, x, variance = promote((family, x, variance))
     if x.ndim < 2 or x.shape[-1] != (p := family._block()[0].shape[-1]):
         p = family._block()[0].shape[-1]
@@ -41,7 +42,11 @@ def _prepare(family: Any, x: Array, variance: Array | None, batch: tuple[int, ..
     broadcast_batches({"family": batch, "X": x.shape[:-2]})
     if variance is not None and variance.shape[-1:] not in ((), (1,), x.shape[-2:-1]):
         raise ValueError(f"`X` has {x.shape[-2]} rows, but `relative_variance` has shape {variance.shape}.")
-    used = True if family._included is None else (family._included > 0).reshape(-1, p).any(0)
+    return family, x, None if variance is None else jnp.atleast_1d(variance)
+
+
+def _validated(family: Any, x: Array, variance: Array | None) -> tuple[Any, Array, Any]:
+    used = True if family._included is None else (family._included > 0).reshape(-1, x.shape[-1]).any(0)
     ok = require(REAL.contains(x) | ~jnp.asarray(used), "`X` must be finite, but holds {}. Drop or fill such rows.", x)
     variance = None if variance is None else checked_relative_variance(variance)
     return family._validated(), spoil_events(x, ok.all(-1), 1), variance
@@ -58,10 +63,10 @@ def moments(family: Any, rows: Rows) -> tuple[Array, Array]:
     x = rows.data[0]
     if rows.groups is None:
         mean, whitened = family._whiten(x)
-        return mean, (whitened**2).sum(-2)
+        return mean, total(whitened.mT**2)
     packing = Packing.of(rows.groups, rows.num_groups, x.shape[-1])
     mean, whitened = family._map(packing.runs.spread)._whiten(packing.pack(x, 1))
-    return packing.unpack(mean, 1), packing.unpack((whitened**2).sum(-2), 0)
+    return packing.unpack(mean, 1), packing.unpack(total(whitened.mT**2), 0)
 
 
 def noise_at_rows(family: Any, rows: Rows) -> Any:
@@ -80,25 +85,30 @@ def predict(family: Any, rows: Rows, relative_variance: Array | None) -> tuple[A
 
 @checked
 def _per_row(family: Any, x: Array, variance: Array | None, groups: Array | None) -> Any:
-    batch, number, in_range = family.batch_shape, None, jnp.array(True)
-    family, x, variance = _prepare(family, x, variance, batch if groups is None else batch[:-1])
-    if groups is not None:
-        if not batch or len(groups) != x.shape[-2]:
-            raise ValueError(
-                f"`groups` needs a family whose last batch axis is the groups, and one id per row of `X`; but the "
-                f"batch shape is {batch}, and there are {len(groups)} ids for {x.shape[-2]} rows."
-            )
-        number, groups = batch[-1], groups.astype(int)
-        message = f"`groups` must hold ids from 0 to {number - 1}, but holds {{}}. Fit with a larger `num_groups`."
-        in_range = require((groups >= 0) & (groups < number), message, groups)
-        groups = jnp.clip(groups, 0, number - 1)
-    distribution, proper = predict(family, Rows((x,), groups=groups, num_groups=number), variance)
-    return distribution._spoil(in_range & require(proper, IMPROPER))
+    batch = family.batch_shape
+    arguments = _matched(family, x, variance, batch if groups is None else batch[:-1])
+
+    def forecast(family: Any, x: Array, variance: Array | None, *grouping: Any) -> Any:
+        family, x, variance = _validated(family, x, variance)
+        distribution, proper = predict(family, Rows((x,), None, None, None, *grouping), variance)
+        return distribution._spoil(require(proper, IMPROPER))
+
+    if groups is None:
+        return in_blocks(forecast, *arguments, scratch=1, axes=(None, 2, 1))
+    if not batch or len(groups) != x.shape[-2]:
+        raise ValueError(
+            f"`groups` needs a family whose last batch axis is the groups, and one id per row of `X`; but the "
+            f"batch shape is {batch}, and there are {len(groups)} ids for {x.shape[-2]} rows."
+        )
+    number, groups = batch[-1], groups.astype(int)
+    message = f"`groups` must hold ids from 0 to {number - 1}, but holds {{}}. Fit with a larger `num_groups`."
+    in_range = require((groups >= 0) & (groups < number), message, groups)
+    return forecast(*arguments, jnp.clip(groups, 0, number - 1), number)._spoil(in_range)
 
 
 @checked
 def _joint(family: Any, x: Array, variance: Array) -> Any:
-    family, x, variance = _prepare(family, x, variance, family.batch_shape)
+    family, x, variance = _validated(*_matched(family, x, variance, family.batch_shape))
     mean, whitened = family._whiten(x)
     noise = noise_in_units(noise_at_rows(family, Rows((x,))), variance)
     # The factor of diag(noise) + UᵀU is a least-squares problem too, and stays accurate when U is large.

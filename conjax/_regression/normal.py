@@ -20,6 +20,7 @@ class NormalRegression(Regression):
     noise_variance: Leaf = field(POSITIVE, known=True)
 
     _covariance_name = "covariance"
+    _precision_name = "precision"
     _parameters = Coefficients
 
     @classmethod

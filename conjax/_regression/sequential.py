@@ -55,8 +55,9 @@ def one_step_ahead(prior: Any, rows: Rows, discount: Array | None) -> Any:
     variance = jnp.broadcast_to(rows.noise_multiple, (*rows.noise_multiple.shape[:-1], rows.n))
     if discount is not None or rows.groups is not None or rows.n < 4 * _BLOCK:
         return _by_rows(prior, rows, query.data[0], variance, discount)[1]._blanked(known)
-    by_rows = lambda prior, arrays, *query: _by_rows(prior, Rows(*arrays, events=rows.events), *query, None)[1]
-    by_blocks = lambda prior, arrays, *query: _by_blocks(prior, Rows(*arrays, events=rows.events), *query)
+    unpack = lambda arrays: Rows(*arrays)._replace(events=rows.events)
+    by_rows = lambda prior, arrays, x, variance: _by_rows(prior, unpack(arrays), x, variance, None)[1]
+    by_blocks = lambda prior, arrays, x, variance: _by_blocks(prior, unpack(arrays), x, variance)
     # Blocks use the root of each weight, which has no derivative at 0.
     method = by_blocks if rows.weights is None else unless_differentiated(by_blocks, by_rows)
     return method(prior, rows[:3], query.data[0], variance)._blanked(known)
@@ -108,7 +109,7 @@ def _join(stacked: Any) -> Any:
 
 def _by_blocks(prior: Any, rows: Rows, features: Array, variance: Array) -> Any:
     """The Cholesky factor of a block's joint predictive holds the prediction of each of its rows from those before."""
-    blocks = -(-rows.n // _BLOCK)
+    blocks, over = -(-rows.n // _BLOCK), Running(_BLOCK)
     # Repeats of earlier rows fill the last block. They come after every real row, so they influence none.
     pad = lambda array, axes: jnp.take(array, jnp.arange(blocks * _BLOCK) % rows.n, axis=-1 - axes)
     padded, features, variance = rows.map(pad), pad(features, 1), pad(variance, 0)
@@ -140,7 +141,7 @@ def _by_blocks(prior: Any, rows: Rows, features: Array, variance: Array) -> Any:
             factors = with_derivative_of(lambda _, *arrays: factorise(*arrays))(lambda found, *_: found)
             root, gains, spread = factors(found, kernel, covariance, scales, own)
             surprises = linalg.solve(root, scales[..., None] * (_targets(block) - mean))
-            earlier = lambda terms, axes: Running().previous(Running().totals(terms, axes), axes)
+            earlier = lambda terms, axes: over.previous(over.totals(terms, axes), axes)
             learned = noise._learn_noise(earlier(weights, 0), earlier(linalg.outer(surprises, surprises), 2))
             prediction = learned._scalar(mean + linalg.matmul(gains, surprises), spread)
             return family._update(Observations.of(block)), prediction._blanked(learned._noise_is_proper())._full()

@@ -48,10 +48,9 @@ def for_family(family: Any, data: Observations) -> list[dict[str, Array]]:
         "loc": family._outputs(linalg.matmul(covariance, xy)),
         "unit": family._outputs(jnp.sqrt(linalg.outer(linalg.diagonal(covariance), linalg.diagonal(noise)))),
     }
-    name = family._covariance_name
     return [
         shared
-        | {name: g * unit * covariance, name.replace("covariance", "precision"): precision / (g * unit)}
+        | {family._covariance_name: g * unit * covariance, family._precision_name: precision / (g * unit)}
         | family._noise_start(noise, strength)
         for g, strength in ((0.3, 3.0), (3.0, 3.0), (30.0, 3.0), (1e3, 3.0), (1e5, 3.0), (10.0, 0.5), (10.0, 30.0))
     ]

@@ -92,7 +92,7 @@ class _Centred(Statistics):
 
     @classmethod
     def _each(cls, rows: Rows) -> Self:
-        (x,), one = rows.data, jnp.ones(rows.n, rows.data[0].dtype)
+        (x,), one = rows.data, jnp.ones((), rows.data[0].dtype)
         count, weight = (one if w is None else w for w in (rows.weights, rows.precision))
         logs = 0 * one if rows.relative_variance is None else count * log(rows.relative_variance)
         nothing = jnp.zeros(x.shape[x.ndim - cls._axes :], x.dtype)

@@ -26,6 +26,8 @@ class Column(NamedTuple):
     event: str = ""  # the letter of its event axis, if it has one
     domain: Domain = REAL
     default: float | None = None
+    hint: str = ""  # what else to say about a wrong shape
+    is_total: bool = False  # whether the first column is a part of this one
 
 
 class DataKeywords(TypedDict, total=False):
@@ -120,7 +122,7 @@ def read(columns: tuple[Column, ...], data: tuple[Input, ...], keywords: dict[st
         (as_data(c.name, value, len(c.event), keep) if c.domain is REAL else as_array(c.name, value))
         for c, value in zip(columns, values, strict=True)
     )
-    if names[0] == "successes":
+    if columns[-1].is_total:
         _refuse_lost_failures(values, arrays)
     groups = optional("groups", lambda _, ids: as_group_ids(ids, keep))
     return Rows(arrays, optional("weights", as_array), optional("relative_variance", as_array), keep, groups)
@@ -169,7 +171,7 @@ def check_shapes(
         if missing or (column.event and sizes.get(column.event, array.shape[-1]) != array.shape[-1]):
             hint = f" For one row write `{column.name}[None]`" if missing else ""
             hint += f", and for one column `{column.name}[:, None]`." if missing and column.event else "." * missing
-            hint += " Labels go in as `jax.nn.one_hot(labels, k)`." * (column.name == "counts" and bool(column.event))
+            hint += column.hint
             raise ValueError(f"`{column.name}` must have shape {wanted}, but has shape {array.shape}.{hint}")
     first, n, shapes = columns[0].name, rows.n, {}
     rank = rows.data[0].ndim - len(columns[0].event)
