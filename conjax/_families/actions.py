@@ -57,10 +57,9 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     def on_block(model: Model, arrays: tuple[Any, ...], valid: Array) -> Any:
         return on_rows(model, clean(Rows(*arrays)._replace(events=events), model._columns)[0], valid)
 
-    axes, scratch = (None, (tuple(1 + axes for axes in events), 1, 1, 1), None), model._statistics._scratch(cleaned)
-    return in_blocks(
-        on_block, model, rows[:4], valid, scratch=1 + 2 * model._has_matrices if by_row else scratch, axes=axes
-    )
+    axes = None, (tuple(1 + axes for axes in events), 1, 1, 1), None
+    scratch = (3 if model._has_matrices else 1) if by_row else model._statistics._scratch(cleaned)
+    return in_blocks(on_block, model, rows[:4], valid, scratch=scratch, axes=axes)
 
 
 def _on_any_mesh(

@@ -1,15 +1,15 @@
 """What the families for counts and waiting times share."""
 
-import functools
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from conjax._core.checks import require, spoil
 from conjax._core.domains import NON_NEGATIVE
+from conjax._families import sequential
 from conjax._families.family import Family
-from conjax._numerics.elementary import divide, total
+from conjax._numerics.elementary import total
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance, rising
 from conjax._numerics.kernels import with_derivative_of
 from conjax._statistics.base import Statistics
@@ -35,13 +35,14 @@ class CountFamily(Family):
     def _summarise_each(self, rows: Rows) -> Totals:
         return self._summarise(rows.singly())
 
-    def _without(self, whole: Totals, row: Totals) -> tuple[Self, Array, int]:
-        """What counts is the share of a field that is left, as the prior's part of it is safe."""
-        after = self._update(whole)
-        rest = after._update(row._with(events=-row.events, exposure=-row.exposure))
-        shares = after._map(lambda leaf, axes, left: divide(left, leaf), rest)
-        least = [share.min(-1) if event else share for name, share, event in shares._items() if name[0] != "_"]
-        return rest, functools.reduce(jnp.minimum, least), whole.events.shape[-1] + 1
+    def _leave_one_out(self, rows: Rows) -> Any:
+        """Add the rows before to the rows after. In sparse counts, subtracting would often leave only rounding."""
+        reverse = lambda array, axes: jnp.flip(array, -1 - axes) if array.ndim > axes else array
+        backwards = rows.map(reverse)._replace(groups=None if rows.groups is None else rows.groups[::-1])
+        before = sequential.earlier(self, rows)
+        after = sequential.earlier(self, backwards._replace(num_groups=rows.num_groups))._map(reverse)
+        others = before._with(events=before.events + after.events, exposure=before.exposure + after.exposure)
+        return sequential.predict(self, rows, others)
 
     def _size_for(self, name: str, value: Array) -> Array:
         """The trials or exposure of a prediction."""

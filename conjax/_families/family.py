@@ -13,6 +13,7 @@ from conjax._core.domains import POSITIVE
 from conjax._core.inputs import Input
 from conjax._core.methods import method
 from conjax._distributions.base import Shape, as_shape
+from conjax._families import sequential
 from conjax._families.model import Model
 from conjax._statistics.rows import DataKeywords, Rows
 
@@ -110,10 +111,6 @@ class Family(Model):
         """The statistics of each row by itself."""
         raise NotImplementedError
 
-    def _without(self, whole: Any, row: Any) -> tuple[Self, Array, int]:
-        """The posterior given all but one row, by subtraction; its `slack`, and `most`, as for `refit_fragile`."""
-        raise NotImplementedError
-
     # Shared
 
     def _require_proper(self) -> Array:
@@ -160,9 +157,8 @@ class GaussianFamily(Family):
     def _summarise_each(self, rows: Rows) -> Any:
         return self._statistics._each(rows)  # type: ignore[attr-defined]
 
-    def _without(self, whole: Any, row: Any) -> tuple[Self, Array, int]:
-        rest = whole._merge(row._with(**{name: -vars(row)[name] for name in ("count", "_weight", "_log_variance")}))
-        return self._update(rest), 1 - row._leverage(whole), 1 + row._sizes().get("d", 1)
+    def _leave_one_out(self, rows: Rows) -> Any:
+        return sequential.leave_one_out(self, rows)
 
 
 def checked_relative_variance(value: Array) -> Array:

@@ -89,6 +89,9 @@ class Model(Tree):
         """
         raise NotImplementedError
 
+    def _leave_one_out(self, rows: Rows) -> Any:
+        raise NotImplementedError
+
     # What a subclass may replace
 
     def _summarise(self, rows: Rows) -> Any:
@@ -135,8 +138,5 @@ class Model(Tree):
         """The `Optimum` by a method of the model's own, or `None` to use the general one."""
         return None
 
-    def _leave_one_out(self, rows: Rows) -> Any:
-        return sequential.leave_one_out(self, rows)
-
     def _one_step_ahead(self, rows: Rows, discount: Array | None) -> Any:
-        return sequential.one_step_ahead(self, rows, discount)
+        return sequential.predict(self, rows, sequential.earlier(self, rows, discount))

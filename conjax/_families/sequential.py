@@ -31,25 +31,23 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
 
 
 def leave_one_out(family: Any, rows: Rows) -> Any:
-    """Subtract each row from the total, except for the few, such as an outlier, that make up most of it."""
-    own, arguments, most = tree_at_rows(family, rows), family._row_arguments(rows), 0
+    """Subtract each row from the moments of all, except for the few, such as an outlier, that make up most of them."""
+    own, arguments, each = tree_at_rows(family, rows), family._row_arguments(rows), family._summarise_each(rows)
+    summarise = lambda rows: tree_at_rows(family._summarise(rows), rows)
 
     def subtract(own: Any, whole: Any, row: Any, *arguments: Array) -> tuple[Any, Array]:
-        nonlocal most
-        rest, slack, most = own._without(whole, row)
-        fragile = slack < (2**-12 if is_double(slack) else 2**-5)
-        predictions = _predict(rest, *arguments)
-        return predictions, jnp.broadcast_to(fragile, predictions.batch_shape)
+        predictions, slack = _predict(own._update(whole._less(row)), *arguments), 1 - row._leverage(whole)
+        return predictions, jnp.broadcast_to(slack < (2**-12 if is_double(slack) else 2**-5), predictions.batch_shape)
 
-    summarise = lambda rows: tree_at_rows(family._summarise(rows), rows)
-    quick, fragile = in_blocks(subtract, own, summarise(rows), family._summarise_each(rows), *arguments, scratch=1)
-    return refit_fragile(rows, quick, fragile, most, lambda rows: _predict(own._update(summarise(rows)), *arguments))
+    quick, fragile = in_blocks(subtract, own, summarise(rows), each, *arguments, scratch=1)
+    refit = lambda rows: _predict(own._update(summarise(rows)), *arguments)
+    return refit_fragile(rows, quick, fragile, 1 + each._sizes().get("d", 1), refit)
 
 
-def one_step_ahead(family: Any, rows: Rows, discount: Array | None) -> Any:
-    earlier = _earlier(family, rows, discount) if rows.n else family._summarise_each(rows)
-    predict = lambda own, earlier, *arguments: _predict(own._update(earlier), *arguments)
-    return in_blocks(predict, tree_at_rows(family, rows), earlier, *family._row_arguments(rows), scratch=0)
+def predict(family: Any, rows: Rows, statistics: Any) -> Any:
+    """The distribution of each row, given its own statistics of other rows."""
+    formula = lambda own, statistics, *arguments: _predict(own._update(statistics), *arguments)
+    return in_blocks(formula, tree_at_rows(family, rows), statistics, *family._row_arguments(rows), scratch=0)
 
 
 def _predict(posterior: Any, *arguments: Array) -> Any:
@@ -57,8 +55,10 @@ def _predict(posterior: Any, *arguments: Array) -> Any:
     return posterior._shielded(proper)._predictive(*arguments)._blanked(proper)._full()
 
 
-def _earlier(family: Any, rows: Rows, discount: Array | None) -> Any:
+def earlier(family: Any, rows: Rows, discount: Array | None = None) -> Any:
     """For each row, the statistics of the earlier rows of its group."""
+    if rows.n == 0:
+        return family._summarise_each(rows)
     grouped, (order, starts) = rows.groups is not None, row_order(rows)
     take = lambda array, axes, index: jnp.take(array, index, axis=-1 - axes, mode="clip") if grouped else array
     ordered = rows.map(lambda array, axes: take(array, axes, order))

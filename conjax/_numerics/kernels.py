@@ -69,7 +69,7 @@ def _in_blocks(function: Callable[..., Any], rank: int, scratch: float, *args: A
     if math.prod(batch) <= 1 or not on_one_cpu():
         return function(*args)
     alike = scratch and all(a.ndim == rank and a.size in (1, math.prod(batch)) for a in leaves)
-    if (alike or scratch > 1) and rank > 1 and batch[-1] < 256 and math.prod(batch) > 4096:
+    if (alike or scratch >= 4) and rank > 1 and batch[-1] < 256 and math.prod(batch) > 4096:
         # Arithmetic runs best along one long axis. If it is costly, that outweighs repeating what members share.
         spread = lambda a: jnp.broadcast_to(a, batch + a.shape[rank:]) if math.prod(a.shape[:rank]) > 1 else a
         flat = jax.tree.map(lambda a: spread(a).reshape(-1, *a.shape[rank:]), args)
@@ -89,9 +89,8 @@ def _in_blocks(function: Callable[..., Any], rank: int, scratch: float, *args: A
         return function(*args)
 
     def fill(i: Array, whole: Any) -> Any:  # the last slice is clamped, and repeats a few members
-        return jax.tree.map(
-            lambda into, part: place(into, part, i * size, axis), whole, _apart(piece, i, *cut(i * size))
-        )
+        parts = _apart(piece, i, *cut(i * size))
+        return jax.tree.map(lambda into, part: place(into, part, i * size, axis), whole, parts)
 
     empty = jax.tree.map(lambda s: jnp.zeros((*s.shape[:axis], length, *s.shape[axis + 1 :]), s.dtype), shapes)
     return lax.fori_loop(0, -(-length // size), fill, empty)

@@ -23,9 +23,8 @@ def diagonal(matrix: Array) -> Array:
     size = matrix.shape[-1]
     if size > _SMALL or matrix.shape[-2] != size or not size:
         return jnp.diagonal(matrix, axis1=-2, axis2=-1)
-    return lax.slice_in_dim(
-        matrix.reshape(*matrix.shape[:-2], size * size), 0, None, size + 1, -1
-    )  # unlike a gather, it fuses
+    flat = matrix.reshape(*matrix.shape[:-2], size * size)
+    return lax.slice_in_dim(flat, 0, None, size + 1, -1)  # unlike a gather, it fuses
 
 
 def diagonal_matrix(vector: Array) -> Array:

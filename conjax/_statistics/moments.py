@@ -200,6 +200,10 @@ class _Centred(Statistics):
         counts = over.totals(self.count, 0), over.totals(self._log_variance, 0)
         return self._about(anchor, weight, first, second, counts)
 
+    def _less(self, row: Self) -> Self:
+        """These statistics without one of their rows, unchecked."""
+        return self._merge(row._with(count=-row.count, _weight=-row._weight, _log_variance=-row._log_variance))
+
     def _leverage(self, whole: Self) -> Array:
         """The share of the weight of `whole` that this row has, plus its largest share of a sum of squares."""
         squares = expand(self._weight, self._axes) * self._gap(whole._pair("mean")) ** 2
