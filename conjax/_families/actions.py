@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from conjax._families.model import Model
 
 NOT_FINITE = "The data holds NaN, or overflows when squared. Drop such rows with `where=`, or rescale them."
-_PIECE = 2**15
+_MANY = 2**16
 
 
 def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[..., Any], number: int | None) -> Any:
@@ -107,10 +107,10 @@ def update(model: Model, statistics: Any, valid: Array) -> Tree:
 def log_evidence(model: Model, statistics: Any, valid: Array) -> Array:
     ok = usable(statistics, valid) & model._has_evidence()
     members = math.prod(statistics.batch_shape) if isinstance(statistics, Statistics) else 0
-    if members < 2 * _PIECE or model.batch_shape or not on_one_cpu() or model._has_matrices:
+    if members < _MANY or model.batch_shape or not on_one_cpu() or model._has_matrices:
         return spoil(model._log_evidence(statistics), ok)
     with quietly():  # one prior for a large batch: keep the temporaries, and those of the gradient, in cache
-        values = map_in_pieces(lambda model, part: model._log_evidence(part), model, statistics._flat(), _PIECE)
+        values = map_in_pieces(lambda model, part: model._log_evidence(part), model, statistics._flat())
     return spoil(values.reshape(statistics.batch_shape), ok)
 
 

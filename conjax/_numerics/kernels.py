@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 CACHE_BYTES = 2**21
+_THREADED_BYTES = 2**18  # XLA leaves arithmetic on a smaller array to one core
 
 
 def on_cpu() -> bool:
@@ -119,23 +120,20 @@ def _apart(function: Callable[..., Any], start: Array, *args: Any) -> Any:
     )
 
 
-def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any, size: int) -> Array:
-    """`function(shared, members)`, one value per member along the leading axis, worked out `size` members at a time.
+def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any) -> Array:
+    """`function(shared, members)`, one value per member along the leading axis, worked out a piece at a time.
 
     A derivative in `shared` goes piece by piece too, and stores nothing per member.
     """
+    leaf = jax.tree.leaves(members)[0]
+    size = _piece_size(len(leaf), max(len(leaf) * leaf.dtype.itemsize // _THREADED_BYTES, 2))
+    whole = (len(leaf) - 1) // size  # and a last piece, which is clamped
 
     def pieces(shared: Any, members: Any) -> Array:
-        leaf = jax.tree.leaves(members)[0]
-        one = jax.checkpoint(
-            lambda shared, start: _apart(
-                function, start, shared, jax.tree.map(lambda a: window(a, start, size, 0), members)
-            ),
-            prevent_cse=False,
-        )
-        whole, rest = divmod(len(leaf), size)
+        cut = lambda start: jax.tree.map(lambda a: window(a, start, size, 0), members)
+        one = jax.checkpoint(lambda shared, start: _apart(function, start, shared, cut(start)), prevent_cse=False)
         values = lax.map(lambda start: one(shared, start), size * jnp.arange(whole + 1))
-        return jnp.concatenate([values[:-1].ravel(), values[-1, size - rest :]])  # the last piece is clamped
+        return jnp.concatenate([values[:-1].ravel(), values[-1, whole * size - len(leaf) :]])
 
     @jax.custom_jvp
     def mapped(shared: Any, members: Any) -> Array:
