@@ -99,6 +99,17 @@ def test_a_long_weighted_regression_stream(rng):
     assert_close(got[keep], (after - before)[keep])
 
 
+@pytest.mark.float32
+@pytest.mark.parametrize("shape", [(9, 301, 50), (803, 401)])
+def test_many_columns_are_multiplied_in_panels(rng, shape):
+    x, w = np.float32(100 + rng.normal(size=shape)), np.float32(rng.uniform(0, 2, shape[:-1]))
+    got = cj.NormalInverseWishart.reference(shape[-1]).statistics(x, weights=w)
+    mean = np.einsum("...n,...nd->...d", w / w.sum(-1, float, keepdims=True), x)
+    centred = x - mean[..., None, :]
+    assert_close(got.mean, mean, rtol=2e-7)
+    assert_close(got.scatter, (w[..., None] * centred).mT @ centred, rtol=1e-5, atol=2e-4)
+
+
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Choose the kernels that a GPU gets. They still run here."""

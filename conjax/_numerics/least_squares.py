@@ -20,7 +20,7 @@ from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, is_double, ratio
 from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, scan
 from conjax._numerics.packing import Alone, Runs
-from conjax._numerics.products import inner, piece_rows, stored, sum_over_pieces, weigh
+from conjax._numerics.products import fits_beside, inner, kernel_inner, piece_rows, stored, sum_over_pieces, weigh
 
 
 class Factor(NamedTuple):
@@ -65,11 +65,11 @@ class Design(NamedTuple):
             x = jnp.concatenate([jnp.broadcast_to(self.lead[..., None], (*x.shape[:-1], 1)), x], -1)
         return x.mT, y.mT
 
-    def products(self, *pairs: tuple[Array, Array]) -> list[Array]:
+    def products(self, *pairs: tuple[Array, Array], by: Callable[[Array, Array], Array] = inner) -> list[Array]:
         """a W bᵀ for each pair of columns, summed within groups."""
         if self.weights is not None and self.weights.shape[-1] == 1:
-            return [self.over.total(self.weights[..., None] * inner(a, b), 2) for a, b in pairs]
-        return [self.over.total(inner(a, weigh(b, self.weights)), 2) for a, b in pairs]
+            return [self.over.total(self.weights[..., None] * by(a, b), 2) for a, b in pairs]
+        return [self.over.total(by(a, weigh(b, self.weights)), 2) for a, b in pairs]
 
     def piece(self, take: Callable[[Array, int], Array], fresh: Array) -> "Design":
         return self._replace(
@@ -128,8 +128,13 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
     old_root, old_projection = factor.root, factor.projection
 
     def products(part: Design) -> list[Array]:
-        x, y = map(stored, part.columns())
-        return part.products((x, y), (y, y), *([(x, x)] if gram is None else []))
+        x, y = part.columns()
+        if gram is None and fits_beside(x, y):
+            both, q = stored(jnp.concatenate([x, y], -2)), x.shape[-2]
+            (whole,) = part.products((both, both))
+            return [whole[..., :q, q:], whole[..., q:, q:], whole[..., :q, :q]]
+        x, y = stored(x), stored(y)
+        return part.products((x, y), (y, y), *([(x, x)] if gram is None else []), by=kernel_inner)
 
     xy, yy, *computed = design.summed(products)
     xx = computed[0] if gram is None else gram
@@ -159,7 +164,7 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
             def products(part: Design) -> list[Array]:
                 x, y = part.columns()
                 e = y - linalg.matmul(x.mT, part.over.spread(w, 2)).mT
-                return part.products((x, e), (e, e))
+                return part.products((x, e), (e, e), by=kernel_inner)
 
             (xe, ee), e = design.summed(products), old_projection - linalg.matmul(old_root, w)
             step = linalg.solve(lower, xe + linalg.gram(old_root, e))

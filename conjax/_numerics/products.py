@@ -22,8 +22,20 @@ def inner(a: Array, b: Array) -> Array:
     return linalg.contract("...in,...jn->...ij", a, b)
 
 
+def kernel_inner(a: Array, b: Array) -> Array:
+    """`inner` within a `batch_kernel`, where shapes show what is shared. A long sum of products beats a CPU's dot."""
+    if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] >= 1024 and on_one_cpu():
+        return (a.mT * b.mT).sum(-2)[..., None]
+    return inner(a, b)
+
+
 def _is_small_batch(*columns: Array) -> bool:
     return all(c.shape[-2] <= 24 for c in columns) and math.prod(columns[0].shape[:-2]) > 1
+
+
+def fits_beside(a: Array, b: Array) -> bool:
+    """Whether the columns b fit in the vector lanes that a leaves spare, so that one product of both beats three."""
+    return _is_small_batch(a) and a.shape[:-2] == b.shape[:-2] and b.shape[-2] <= -a.shape[-2] % 8
 
 
 def stored(columns: Array) -> Array:
@@ -37,7 +49,9 @@ def weigh(columns: Array, weights: Array | None) -> Array:
 
 def piece_rows(x: Array) -> int | None:
     """How many rows of a tall matrix to take at a time, or `None` for all."""
-    size = max(CACHE_BYTES // 2 // max(x.shape[-1] * math.prod(x.shape[:-2]) * x.dtype.itemsize, 1), 1024)
+    size = max(
+        CACHE_BYTES // 2 // max(x.shape[-1] * math.prod(x.shape[:-2]) * x.dtype.itemsize, 1), 1024, 4 * x.shape[-1]
+    )
     return size if x.shape[-2] > 4 * size and on_one_cpu() else None
 
 
@@ -58,9 +72,23 @@ def centre_of(x: Array, weights: Array | None, over: Runs | Alone) -> Array:
 
 
 def _sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
+    n, d = x.shape[-2:]
+    if d >= 48 and n >= 2 * d and x.size >= 2**17 and on_one_cpu():
+        return _sums_by_panels(x - centre[..., None, :], weights)
     columns = x.mT - centre[..., None] if _is_small_batch(x.mT) else (x - centre[..., None, :]).mT
     weighted = weigh(columns, weights)
     return weighted.sum(-1), inner(weighted, columns)
+
+
+def _sums_by_panels(x: Array, weights: Array | None) -> tuple[Array, Array]:
+    """XLA would work out both triangles of the products. With the columns in panels, one is copied from the other."""
+    d = x.shape[-1]
+    width = 16 * -(-d // (32 if d < 384 else 64))
+    panels = [x[..., i : i + width] for i in range(0, d, width)]
+    weighted = panels if weights is None else [weights[..., None] * panel for panel in panels]
+    below = [[linalg.gram(a, b) for b in panels[: i + 1]] for i, a in enumerate(weighted)]
+    whole = jnp.block([row + [later[i].mT for later in below[i + 1 :]] for i, row in enumerate(below)])
+    return jnp.concatenate([panel.sum(-2) for panel in weighted], -1), whole
 
 
 def _plain(x: Array, weights: Array | None) -> tuple[Array, Array, Array]:
