@@ -1,9 +1,10 @@
 """Tests run in float64, unless marked `float32`.
 
-Compiling takes most of their time. So float64 tests, which check formulas, skip the optimiser, and jaxlib 0.10 uses its
-quicker code generator. `pytest --full-xla` compiles everything as it is compiled for users.
+Compiling takes most of their time. So only tests of rounding, the float32 ones without `unoptimised=True`, go through
+the optimiser, and jaxlib 0.10 uses its quicker code generator. `pytest --full-xla` compiles everything as for users.
 """
 
+import gc
 import os
 
 import jax
@@ -16,15 +17,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(200_000, 50, 100)  # tracing makes many objects, and little garbage
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if not config.getoption("--full-xla") and jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)
 def precision(request):
-    double = request.node.get_closest_marker("float32") is None
-    jax.config.update("jax_disable_most_optimizations", double and not request.config.getoption("--full-xla"))
-    with jax.enable_x64(double):
+    single = request.node.get_closest_marker("float32")
+    quick = single is None or single.kwargs.get("unoptimised", False)
+    jax.config.update("jax_disable_most_optimizations", quick and not request.config.getoption("--full-xla"))
+    with jax.enable_x64(single is None):
         yield
 
 

@@ -14,7 +14,7 @@ PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if SNIPPET.search(page.read_text("utf-8"))
 ]
 
-pytestmark = pytest.mark.float32
+pytestmark = pytest.mark.float32(unoptimised=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 from pytest import approx
 
-pytestmark = pytest.mark.float32
+pytestmark = pytest.mark.float32(unoptimised=True)
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

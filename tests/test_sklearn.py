@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import conjax as cj
 from conjax.sklearn import BayesianRegressor
 
-pytestmark = pytest.mark.float32  # the estimator must reach float64 by itself
+pytestmark = pytest.mark.float32(unoptimised=True)  # the estimator must reach float64 by itself
 
 _rng = np.random.default_rng(0)
 X = 1e6 + _rng.normal(size=(40, 3))
