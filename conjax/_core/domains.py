@@ -18,6 +18,11 @@ class Domain(NamedTuple):
     is_matrix: bool = False
 
 
+def _is_bounded(value: Array) -> Array:
+    """value < ∞. Written so, LLVM would merge it with a test of the sign into one that branches on every zero."""
+    return value <= jnp.finfo(jnp.result_type(value, float)).max
+
+
 def is_symmetric(matrix: Array) -> Array:
     """Symmetric up to the rounding that an inversion or a product leaves, which grows with the condition number."""
     scale = jnp.sqrt(jnp.abs(linalg.diagonal(matrix)))
@@ -56,8 +61,8 @@ def _to_log_cholesky(matrix: Array) -> Array:
 
 
 REAL = Domain("finite", jnp.isfinite)
-POSITIVE = Domain("positive and finite", lambda v: (v > 0) & (v < jnp.inf), jnp.exp, jnp.log)
-NON_NEGATIVE = Domain("non-negative and finite", lambda v: (v >= 0) & (v < jnp.inf), jnp.exp, jnp.log)
+POSITIVE = Domain("positive and finite", lambda v: (v > 0) & _is_bounded(v), jnp.exp, jnp.log)
+NON_NEGATIVE = Domain("non-negative and finite", lambda v: (v >= 0) & _is_bounded(v), jnp.exp, jnp.log)
 NON_NEGATIVE_OR_INFINITE = Domain("non-negative", lambda v: v >= 0, jnp.exp, jnp.log)
 POSITIVE_OR_INFINITE = Domain("positive", lambda v: v > 0, jnp.exp, jnp.log)
 SHAPE = Domain("finite", jnp.isfinite, jnp.exp, jnp.log)  # positive when proper; reference priors go below 0

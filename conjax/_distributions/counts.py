@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._core.checks import spoil
-from conjax._core.domains import POSITIVE, Domain
+from conjax._core.domains import NON_NEGATIVE, POSITIVE, Domain
 from conjax._core.inputs import Input
 from conjax._core.tree import Leaf, field
 from conjax._distributions.base import Distribution, Shape, formula, pointwise, sampler
@@ -20,7 +20,7 @@ from conjax._numerics.roots import first_count
 
 
 def _is_count(x: Array) -> Array:
-    return (x >= 0) & (x < jnp.inf) & (x == jnp.floor(x))
+    return NON_NEGATIVE.contains(x) & (x == jnp.floor(x))
 
 
 COUNT = Domain("a whole number, 0 or more", _is_count)
