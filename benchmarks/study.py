@@ -181,6 +181,7 @@ def trial(kind, size, seed):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     repeats, everything = int(sys.argv[1]) if len(sys.argv) > 1 else 22, []
+    seeds = range(1000, 1000 + repeats)  # the solver was developed on lower ones
     print(
         "| Kind | Problems | Solved | Wrongly converged | Not converged | Worst, nats | Median steps |"
         "\n|---|--:|--:|--:|--:|--:|--:|"
@@ -194,7 +195,7 @@ if __name__ == "__main__":
 
     for kind in KINDS:
         if kind.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            everything += (results := [trial(kind, size, seed) for size in (25, 600) for seed in range(repeats)])
+            everything += (results := [trial(kind, size, seed) for size in (25, 600) for seed in seeds])
             report(kind.__name__.replace("_", " "), results)
     report("all", everything)
     if leads := [lead for _, _, lead, _ in everything if not np.isnan(lead)]:
