@@ -20,7 +20,8 @@ def pytest_configure(config):
     gc.set_threshold(200_000, 50, 100)  # tracing makes many objects, and little garbage
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if not config.getoption("--full-xla") and jax.__version_info__ < (0, 11):
-        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+        quick = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quick
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import pytest
 
 SCRIPT = str(Path(__file__).with_name("on_devices.py"))
 
@@ -20,6 +21,7 @@ def test_four_devices():
     subprocess.run([sys.executable, SCRIPT], env=environment(4), check=True, timeout=280)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

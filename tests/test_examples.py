@@ -32,6 +32,7 @@ def test_every_example_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
 
 
+@pytest.mark.float32
 def test_chem97(run):
     out = run("chem97")
     learned = out["prior mean"], out["variance between schools"], out["variance within schools"]
@@ -46,6 +47,7 @@ def test_online_regression(run):
     assert out["coverage of 95% one-step forecasts"] == approx(0.95, abs=0.03)
 
 
+@pytest.mark.slow
 def test_variable_selection(run):
     out = run("variable_selection")
     # From a least-squares fit of each subset, and the g-prior's Bayes factor in terms of R².
@@ -71,11 +73,13 @@ def test_moderated_t(run):
     assert out[f"moderated {found}"] > 2 * out[f"ordinary {found}"]
 
 
+@pytest.mark.slow
 def test_grouped_regressions(run):
     out = run("grouped_regressions")
     assert out["shared prior"] < min(out["one line for all"], out["separate lines"])
 
 
+@pytest.mark.slow
 def test_last_layer(run):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     out = run("last_layer", 21)
@@ -108,6 +112,7 @@ def test_out_of_core(run):
     assert out["largest error in a coefficient"] < 4e-3
 
 
+@pytest.mark.float32
 def test_ab_test(run):
     out = run("ab_test")
     assert out["shrunken rates, root mean squared error"] < 0.6 * out["raw rates, root mean squared error"]
