@@ -1,12 +1,14 @@
 """The speed table: each workload beside plain JAX and the libraries.
 
-    python benchmarks/speed.py [words in the names of the workloads to run] [--scale 1.37]
+    python benchmarks/speed.py [words in the names of the workloads to run] [--scale 1.37] [--jax-only]
 
-A ratio is the rival's time over ours. `--scale` multiplies the largest size of each workload.
+A ratio is the rival's time over ours. `--scale` multiplies the largest size of each workload. `--jax-only` leaves out
+the libraries, which then need not be installed.
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 
 import harness
 import jax
@@ -93,18 +95,21 @@ def fit(size):
 
 
 def grouped(size):
-    import pandas as pd
-    import polars as pl
-
     number = size(100_000)
     table = {"x": normal(100 * number), "id": rng.integers(0, number, 100 * number, np.int32)}
-    prior, frame, lazy = cj.NormalGamma(*START), pd.DataFrame(table), pl.DataFrame(table).lazy()
+    prior, frame = cj.NormalGamma(*START), cache(lambda library: import_module(library).DataFrame(table))
     finish = lambda n, mean, variance: plain.normal_gamma(START, n, mean, variance * (n - 1), np, special.gammaln)
-    query = lazy.group_by("id").agg(n=pl.len(), mean=pl.col("x").mean(), variance=pl.col("x").var()).sort("id")
+
+    def by_polars(*_):
+        import polars as pl
+
+        totals = frame("polars").lazy().group_by("id").agg(n=pl.len(), mean=pl.mean("x"), variance=pl.var("x"))
+        return finish(*totals.sort("id").collect().to_numpy().T[1:])
+
     rivals = {
         "JAX": jax.jit(lambda x, ids: plain.normal_gamma(START, *plain.grouped_moments(x, ids, number))),
-        "pandas": lambda *_: finish(*frame.groupby("id").x.agg(["count", "mean", "var"]).to_numpy().T),
-        "polars": lambda *_: finish(*query.collect().to_numpy().T[1:]),
+        "pandas": lambda *_: finish(*frame("pandas").groupby("id").x.agg(["count", "mean", "var"]).to_numpy().T),
+        "polars": by_polars,
     }
     ours = jax.jit(evidence_first(lambda x, ids: prior.condition(x, groups=ids, num_groups=number)))
     yield Contest(
@@ -215,9 +220,9 @@ def layer(size):
 
 
 def stream(size):
-    from bayesianbandits import NormalInverseGammaRegressor
-
     def bandits(_, __, X, y):
+        from bayesianbandits import NormalInverseGammaRegressor
+
         model, means = NormalInverseGammaRegressor(a=2.0, b=2.0), []
         for x, target in zip(np.asarray(X, float)[:, None], np.asarray(y, float)[:, None], strict=True):
             means.append(model.predict(x)[0])
@@ -235,12 +240,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(workload.__name__ for workload in WORKLOADS))
     parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--jax-only", action="store_true")
     options = parser.parse_args()
     harness.print_header()
     results = []
     for workload in WORKLOADS:
-        if workload.__name__ in options.names or not options.names:
-            for contest in workload(lambda n: round(n * options.scale)):
-                results.append(harness.run(contest))
+        if (options.names and workload.__name__ not in options.names) or (options.jax_only and workload is tuning):
+            continue
+        for contest in workload(lambda n: round(n * options.scale)):
+            rivals = {name: rival for name, rival in contest.rivals.items() if name == "JAX" or not options.jax_only}
+            if rivals:
+                results.append(harness.run(contest._replace(rivals=rivals)))
                 harness.print_row(results[-1])
     harness.print_means(results)

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(200_000, 50, 100)  # tracing makes many objects, and little garbage
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that several workers can share a GPU
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if not config.getoption("--full-xla") and jax.__version_info__ < (0, 11):
         quick = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
