@@ -100,14 +100,29 @@ def test_a_long_weighted_regression_stream(rng):
 
 
 @pytest.mark.float32
-@pytest.mark.parametrize("shape", [(9, 301, 50), (803, 401)])
-def test_many_columns_are_multiplied_in_panels(rng, shape):
+@pytest.mark.parametrize("shape", [(9, 301, 50), (803, 401), (1601, 5, 7), (71, 101, 5), (140_003, 8)])
+def test_scatters_in_panels_or_written_out(rng, shape):
     x, w = np.float32(100 + rng.normal(size=shape)), np.float32(rng.uniform(0, 2, shape[:-1]))
     got = cj.NormalInverseWishart.reference(shape[-1]).statistics(x, weights=w)
     mean = np.einsum("...n,...nd->...d", w / w.sum(-1, float, keepdims=True), x)
     centred = x - mean[..., None, :]
     assert_close(got.mean, mean, rtol=2e-7)
-    assert_close(got.scatter, (w[..., None] * centred).mT @ centred, rtol=1e-5, atol=2e-4)
+    assert_close(got.scatter, (w[..., None] * centred).mT @ centred, rtol=1e-5, atol=1e-6 * shape[-2] ** 0.5 + 2e-4)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_written_out_products_have_the_values_and_derivatives_of_single_members(rng, grouped):
+    X, y = rng.normal(size=(601, 11, 5)), rng.normal(size=(601, 11))
+    regression = cj.NormalInverseGammaRegression.from_precision(np.ones(5), np.eye(5), 2.0, 3.0, fit_intercept=True)
+    wishart = cj.NormalInverseWishart(np.ones(5), 2.0, 7.0, np.eye(5))
+
+    def last(X, y, **groups):
+        evidence = regression.log_marginal_likelihood(X, y, **groups) + wishart.log_marginal_likelihood(X, **groups)
+        return evidence.ravel()[-1]
+
+    by_groups = lambda X, y: last(X.reshape(-1, 5), y.ravel(), groups=np.arange(601).repeat(11))
+    value, slope = jax.jit(jax.value_and_grad(by_groups if grouped else last))(X, y)
+    assert_close((value, slope[-1]), jax.jit(jax.value_and_grad(last))(X[-1], y[-1]))
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ class Domain(NamedTuple):
 
 
 def _is_bounded(value: Array) -> Array:
-    """value < ∞. Written so, LLVM would merge it with a test of the sign into one that branches on every zero."""
+    """Whether value < ∞. That very comparison, beside a test of the sign, compiles to a slow branch on every zero."""
     return value <= jnp.finfo(jnp.result_type(value, float)).max
 
 

@@ -90,7 +90,7 @@ def _in_blocks(function: Callable[..., Any], rank: int, scratch: float, *args: A
         return function(*args)
 
     def fill(i: Array, whole: Any) -> Any:  # the last slice is clamped, and repeats a few members
-        parts = _apart(piece, i, *cut(i * size))
+        parts = apart(piece, *cut(i * size))
         return jax.tree.map(lambda into, part: place(into, part, i * size, axis), whole, parts)
 
     empty = jax.tree.map(lambda s: jnp.zeros((*s.shape[:axis], length, *s.shape[axis + 1 :]), s.dtype), shapes)
@@ -111,13 +111,17 @@ def _piece_size(length: int, pieces: int) -> int:
     return size if size < 128 else min(size // 64 * 64 + (96 if size % 64 > 32 else 32), length)
 
 
-def _apart(function: Callable[..., Any], start: Array, *args: Any) -> Any:
-    """`function(*args)`, in a branch that is always taken, so that XLA fuses none of it with the slicing around it."""
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, of which XLA fuses nothing with what is around it.
+
+    For a CPU it fuses across barriers, so there the function goes in a branch that is always taken.
+    """
+    if not on_one_cpu():
+        return lax.optimization_barrier(function(*args))
     traced = jax.jit(function)
     types = traced.eval_shape(*args)
-    return lax.cond(
-        start >= 0, traced, lambda *_: jax.tree.map(lambda t: like(jnp.zeros((), t.dtype), t), types), *args
-    )
+    nothing = lambda *_: jax.tree.map(lambda t: like(jnp.zeros((), t.dtype), t), types)
+    return lax.cond(lax.optimization_barrier(True), traced, nothing, *args)
 
 
 def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any) -> Array:
@@ -131,7 +135,7 @@ def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: A
 
     def pieces(shared: Any, members: Any) -> Array:
         cut = lambda start: jax.tree.map(lambda a: window(a, start, size, 0), members)
-        one = jax.checkpoint(lambda shared, start: _apart(function, start, shared, cut(start)), prevent_cse=False)
+        one = jax.checkpoint(lambda shared, start: apart(function, shared, cut(start)), prevent_cse=False)
         values = lax.map(lambda start: one(shared, start), size * jnp.arange(whole + 1))
         return jnp.concatenate([values[:-1].ravel(), values[-1, whole * size - len(leaf) :]])
 

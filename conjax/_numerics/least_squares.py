@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from conjax._numerics import linalg
+from conjax._numerics import linalg, written_out
 from conjax._numerics.elementary import accumulate, epsilon, expand, is_double, ratio
 from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, scan
 from conjax._numerics.packing import Alone, Runs
-from conjax._numerics.products import fits_beside, inner, kernel_inner, piece_rows, stored, sum_over_pieces, weigh
+from conjax._numerics.products import inner, kernel_inner, piece_rows, sum_over_pieces, weigh
 
 
 class Factor(NamedTuple):
@@ -82,6 +82,7 @@ class Design(NamedTuple):
     def summed(self, terms: Callable[["Design"], Any]) -> Any:
         """`terms(self)`, which add over rows. A tall design that would be copied is taken in pieces."""
         copied = self.lead is not None or self.included is not None or np.shape(self.weights)[-1:] > (1,)
+        copied |= written_out.pays(self.features)
         if not copied or self.runs is not None or (size := piece_rows(self.features)) is None:
             return terms(self)
         return sum_over_pieces(lambda take, fresh: terms(self.piece(take, fresh)), self.features.shape[-2], size)
@@ -129,11 +130,6 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
 
     def products(part: Design) -> list[Array]:
         x, y = part.columns()
-        if gram is None and fits_beside(x, y):
-            both, q = stored(jnp.concatenate([x, y], -2)), x.shape[-2]
-            (whole,) = part.products((both, both))
-            return [whole[..., :q, q:], whole[..., q:, q:], whole[..., :q, :q]]
-        x, y = stored(x), stored(y)
         return part.products((x, y), (y, y), *([(x, x)] if gram is None else []), by=kernel_inner)
 
     xy, yy, *computed = design.summed(products)
@@ -189,7 +185,7 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
 def _square(root: Array) -> Array:
     """RᵀR. A large R is often the diagonal of a ridge, and the product would then cost more than the rest."""
     if root.shape[-1] < 128:
-        return linalg.gram(root, root)
+        return kernel_inner(root.mT, root.mT)
     return lax.cond(anywhere(jnp.triu(root, 1) != 0), lambda: linalg.gram(root, root), lambda: root**2)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import epsilon, log, total
-from conjax._numerics.kernels import batch_kernel, loop, on_cpu, on_one_cpu, place, window
+from conjax._numerics.kernels import apart, batch_kernel, loop, on_cpu, on_one_cpu, place, window
 
 _TINY = 4  # up to this size a factorisation is written out, entry by entry
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
@@ -67,6 +67,8 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 def gram(a: Array, b: Array) -> Array:
     """aᵀ b."""
+    if a.shape == b.shape and a.shape[-1] == 1 and a.shape[-2] <= _SMALL and a.size >= 4096:
+        return functools.reduce(jnp.add, jnp.unstack(a * b, axis=-2))[..., None]
     return matmul(a.mT, b) if _is_many_tiny(a.shape[-2], a, b) else contract("...ni,...nj->...ij", a, b)
 
 
@@ -108,10 +110,10 @@ def _cholesky(matrix: Array) -> Array:
     if size > _SMALL or math.prod(batch) == 1 or not size:
         return _each(lapack, batch, matrix)
     columns, index = _batch_last(matrix), jnp.arange(size)[:, None]
+    reduced = lambda column, done, known: column - sum(done[k] * known[k] for k in range(size - 1))
 
     def eliminate(j: Array, done: Array) -> Array:
-        known = window(done, j, 1, 1)
-        column = window(columns, j, 1, 0)[0] - sum(done[k] * known[k] for k in range(size - 1))
+        column = apart(reduced, window(columns, j, 1, 0)[0], done, window(done, j, 1, 1))
         return place(done, jnp.where(index >= j, column * lax.rsqrt(window(column, j, 1, 0)), 0)[None], j, 0)
 
     return _batch_first(loop(size, eliminate, jnp.zeros_like(columns)), batch).mT

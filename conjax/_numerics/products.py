@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics import linalg
+from conjax._numerics import linalg, written_out
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
 from conjax._numerics.packing import Alone, Packing, Runs
-from conjax._numerics.sums import Grouped, Whole, centre_values, centre_weights, fused_sums
+from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, fused_sums
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -23,24 +23,16 @@ def inner(a: Array, b: Array) -> Array:
 
 
 def kernel_inner(a: Array, b: Array) -> Array:
-    """`inner` within a `batch_kernel`, where shapes show what is shared. A long sum of products beats a CPU's dot."""
+    """`inner` for values alone: it is quicker, but has no derivative worth taking."""
+    if a.shape[-2] > 1 and written_out.pays(a.mT, b.mT):
+        return written_out.sum_rows(linalg.outer, (a.mT, b.mT))
     if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] >= 1024 and on_one_cpu():
-        return (a.mT * b.mT).sum(-2)[..., None]
+        return (a.mT * b.mT).sum(-2)[..., None]  # for one long column, this beats a CPU's dot
     return inner(a, b)
 
 
 def _is_small_batch(*columns: Array) -> bool:
     return all(c.shape[-2] <= 24 for c in columns) and math.prod(columns[0].shape[:-2]) > 1
-
-
-def fits_beside(a: Array, b: Array) -> bool:
-    """Whether the columns b fit in the vector lanes that a leaves spare, so that one product of both beats three."""
-    return _is_small_batch(a) and a.shape[:-2] == b.shape[:-2] and b.shape[-2] <= -a.shape[-2] % 8
-
-
-def stored(columns: Array) -> Array:
-    """Columns for `inner` to use several times: transposed in memory where that pays."""
-    return lax.optimization_barrier(columns) if _is_small_batch(columns) else columns
 
 
 def weigh(columns: Array, weights: Array | None) -> Array:
@@ -49,13 +41,12 @@ def weigh(columns: Array, weights: Array | None) -> Array:
 
 def piece_rows(x: Array) -> int | None:
     """How many rows of a tall matrix to take at a time, or `None` for all."""
-    size = max(
-        CACHE_BYTES // 2 // max(x.shape[-1] * math.prod(x.shape[:-2]) * x.dtype.itemsize, 1), 1024, 4 * x.shape[-1]
-    )
+    row_bytes = x.shape[-1] * math.prod(x.shape[:-2]) * x.dtype.itemsize
+    size = max(CACHE_BYTES // 2 // max(row_bytes, 1), 1024, 4 * x.shape[-1])
     return size if x.shape[-2] > 4 * size and on_one_cpu() else None
 
 
-def sum_over_pieces(terms: Callable[[Callable[[Array, int], Array], Array], Any], n: int, size: int) -> Any:
+def sum_over_pieces(terms: Callable[[Take, Array], Any], n: int, size: int) -> Any:
     """Add up `terms(take, fresh)` over pieces of the rows; see `fold_rows`."""
     shapes = jax.eval_shape(lambda: terms(lambda a, axis: lax.slice_in_dim(a, 0, 1, axis=axis), jnp.ones(1, bool)))
     add = lambda total, take, fresh: jax.tree.map(jnp.add, total, terms(take, fresh))
@@ -66,26 +57,31 @@ def centre_of(x: Array, weights: Array | None, over: Runs | Alone) -> Array:
     """A constant near the weighted mean of the rows."""
     x = lax.stop_gradient(x)
     if weights is None:
-        return x.sum(-2) / max(x.shape[-2], 1)
-    faint = centre_weights(weights)[..., None]
-    return ratio(over.total((faint * centre_values(x, weights[..., None])).sum(-2), 1), over.total(faint.sum(-2), 1))
+        return _row_total(jnp.asarray, x) / max(x.shape[-2], 1)
+    total = _row_total(lambda x, w: centre_weights(w) * centre_values(x, w), x, weights[..., None])
+    return ratio(over.total(total, 1), over.total(centre_weights(weights).sum(-1, keepdims=True), 1))
+
+
+def _row_total(term: Callable[..., Array], *rows: Array) -> Array:
+    suited = rows[0].shape[-1] > 1 and written_out.pays(*rows)
+    return written_out.sum_rows(term, lax.stop_gradient(rows)) if suited else term(*rows).sum(-2)
 
 
 def _sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
     n, d = x.shape[-2:]
+    columns = (x - centre[..., None, :]).mT
     if d >= 48 and n >= 2 * d and x.size >= 2**17 and on_one_cpu():
-        return _sums_by_panels(x - centre[..., None, :], weights)
-    columns = x.mT - centre[..., None] if _is_small_batch(x.mT) else (x - centre[..., None, :]).mT
+        return _sums_by_panels(columns, weights)
     weighted = weigh(columns, weights)
     return weighted.sum(-1), inner(weighted, columns)
 
 
-def _sums_by_panels(x: Array, weights: Array | None) -> tuple[Array, Array]:
+def _sums_by_panels(columns: Array, weights: Array | None) -> tuple[Array, Array]:
     """XLA would work out both triangles of the products. With the columns in panels, one is copied from the other."""
-    d = x.shape[-1]
+    d = columns.shape[-2]
     width = 16 * -(-d // (32 if d < 384 else 64))
-    panels = [x[..., i : i + width] for i in range(0, d, width)]
-    weighted = panels if weights is None else [weights[..., None] * panel for panel in panels]
+    panels = [columns.mT[..., i : i + width] for i in range(0, d, width)]
+    weighted = [weigh(panel.mT, weights).mT for panel in panels]
     below = [[linalg.gram(a, b) for b in panels[: i + 1]] for i, a in enumerate(weighted)]
     whole = jnp.block([row + [later[i].mT for later in below[i + 1 :]] for i, row in enumerate(below)])
     return jnp.concatenate([panel.sum(-2) for panel in weighted], -1), whole
@@ -124,13 +120,29 @@ def is_narrow(x: Array) -> bool:
     return x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu()
 
 
+def _tuned_sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
+    if not written_out.pays(x) or centre.shape[:-1] != x.shape[:-2]:
+        return _sums(x, weights, centre)
+
+    def terms(x: Array, *rest: Array) -> tuple[Array, Array]:
+        # Each factor is centred after it is broadcast, or XLA would store the centred row.
+        gap = lambda axis: jnp.expand_dims(x, axis) - jnp.expand_dims(rest[-1], axis)
+        weighted = lambda values, w: values if weights is None else w * values
+        return weighted(x - rest[-1], rest[0]), weighted(gap(-1), rest[0][..., None]) * gap(-2)
+
+    return written_out.sum_rows(terms, (x,) if weights is None else (x, weights[..., None]), (centre,))
+
+
 @with_derivative_of(_plain)
 @batch_kernel(2, 1, scratch=1)
 def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
-    if (size := piece_rows(x)) is None:
-        return _plain(stored(x.mT).mT, weights)
     centre = centre_of(x, weights, Alone())
-    terms = lambda take, fresh: _sums(take(x, -2), fresh * (1 if weights is None else take(weights, -1)), centre)
+    if (size := piece_rows(x)) is None:
+        return centre, *_tuned_sums(x, weights, centre)
+
+    def terms(take: Take, fresh: Array) -> tuple[Array, Array]:
+        return _tuned_sums(take(x, -2), fresh * (1 if weights is None else take(weights, -1)), centre)
+
     return centre, *sum_over_pieces(terms, x.shape[-2], size)
 
 
@@ -143,5 +155,5 @@ def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> 
     packing = Packing.of(over.ids, over.number, x.shape[-1])
     x, weights = packing.pack(x, 1), packing.pack(jnp.ones(x.shape[-2], x.dtype) if weights is None else weights, 0)
     centre = centre_of(x, weights, packing.runs)
-    first, second = _sums(x, weights, packing.runs.spread(centre, 1))
+    first, second = with_derivative_of(_sums)(_tuned_sums)(x, weights, packing.runs.spread(centre, 1))
     return centre, packing.runs.total(first, 1), packing.runs.total(second, 2)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from conjax._core.domains import POSITIVE
 from conjax._numerics import linalg
 from conjax._numerics.elementary import expand, ratio
 
@@ -21,7 +22,7 @@ class Overview(NamedTuple):
 
 def typical(values: Array, axes: Any = None, otherwise: Array | float = 1.0) -> Array:
     """The geometric mean of the positive, finite values."""
-    usable = (values > 0) & (values < jnp.inf)
+    usable = POSITIVE.contains(values)
     mean = jnp.log(jnp.where(usable, values, 1)).sum(axes) / jnp.maximum(usable.sum(axes), 1).astype(values.dtype)
     return jnp.where(usable.any(axes), jnp.exp(mean), otherwise)
 
