@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from conjax._numerics.elementary import LOG_2PI, divide, log, log1p, log1pmx, log1pmx_series, total
 from conjax._numerics.gamma import log_gamma_mixture, log_poisson_peak, rising, stirling_error
-from conjax._numerics.kernels import with_derivative_of
+from conjax._numerics.kernels import elementwise, with_derivative_of
 
 
 def _log_ratio(a: Array, m: Array, excess: Array) -> Array:
@@ -87,7 +87,7 @@ def log_dirichlet_multinomial(counts: Array, trials: Array, concentration: Array
     """
     strength = total(concentration)
     rate = lax.stop_gradient(strength / jnp.maximum(trials, 0.5))
-    parts = total(log_negative_binomial(counts, concentration, rate[..., None]))
+    parts = total(elementwise(log_negative_binomial, counts, concentration, rate[..., None]))
     return jnp.where(trials == 0, 0 * strength, parts - log_negative_binomial(trials, strength, rate))
 
 

@@ -124,6 +124,15 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
     return lax.cond(lax.optimization_barrier(True), traced, nothing, *args)
 
 
+def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, for a costly function of arrays with a short last axis, which a CPU would not vectorise."""
+    shape = jnp.broadcast_shapes(*(a.shape for a in arrays))
+    if math.prod(shape) < 4096 or not on_one_cpu():
+        return function(*arrays)
+    flat = lambda *arrays: apart(function, *(a.ravel() for a in jnp.broadcast_arrays(*arrays))).reshape(shape)
+    return unless_differentiated(flat, function)(*arrays)
+
+
 def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any) -> Array:
     """`function(shared, members)`, one value per member along the leading axis, worked out a piece at a time.
 
