@@ -49,6 +49,13 @@ def test_densities_and_quantiles_in_blocks(rng, mapped):
 
 
 @pytest.mark.float32
+def test_many_dirichlet_multinomial_densities(rng):
+    alpha, k = np.float32(rng.lognormal(1, 2, (1001, 5))), rng.multinomial(30, np.arange(5) / 10, 1001)
+    want = stats.dirichlet_multinomial(alpha.astype(float), 30).logpmf(k)
+    assert_close(cj.DirichletMultinomial(30, alpha).log_prob(k), want, rtol=1e-5)
+
+
+@pytest.mark.float32
 @pytest.mark.parametrize("n", [2, 7, 32])
 def test_an_outlier_in_any_place_of_a_short_series(rng, n):
     x = np.float32(1e4 + rng.normal(size=n) + 3e3 * np.eye(n))
@@ -97,6 +104,21 @@ def test_a_long_weighted_regression_stream(rng):
         case.prior.log_marginal_likelihood(X, y, weights=w, relative_variance=r) for w in (earlier, earlier + np.eye(n))
     )
     assert_close(got[keep], (after - before)[keep])
+
+
+@pytest.mark.parametrize("discount", [1.0, 0.999])
+def test_long_grouped_regression_streams_go_in_lanes(rng, discount):
+    case, n = case_of("NormalInverseGammaRegression"), 8209
+    X, y = rng.normal(size=(n, case.data[0].shape[1])), rng.normal(size=n)
+    ids, weights, keep = rng.choice(4, n, p=[0.1, 0.002, 0.6, 0.298]), rng.uniform(0, 2, n), rng.random(n) < 0.8
+    steps = lambda y: case.prior.one_step_ahead(X, y, weights=weights, where=keep, groups=ids, discount=discount)
+    got = jax.jit(steps)(np.where(ids == 0, np.nan, y))
+    some = np.r_[np.flatnonzero(ids == 1), np.flatnonzero(ids > 1)[::300], np.flatnonzero(ids == 3)[-1]]
+    earlier = (np.arange(n) < some[:, None]) & (ids == ids[some, None]) & keep
+    ages = earlier.sum(1, keepdims=True) - earlier.cumsum(1)
+    want = case.prior.update(X, y, weights=earlier * weights * discount**ages).predictive(X[some, None])
+    assert_close((got.loc[some], got.scale[some]), (want.loc[:, 0], want.scale[:, 0]))
+    assert np.isfinite(got.loc[ids > 0]).all() and np.isnan(got.loc[ids == 0][5:]).all()
 
 
 @pytest.mark.float32

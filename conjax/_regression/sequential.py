@@ -1,5 +1,6 @@
 """Predicting each row of a regression from all the others, or from the rows before it."""
 
+import math
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from conjax._statistics.regression import Observations
 from conjax._statistics.rows import Rows
 
 _BLOCK = 64
+_LONG = 8192  # fewer rows do not repay compiling lanes
 
 
 def _to_predict(rows: Rows) -> tuple[Rows, Array]:
@@ -67,28 +69,47 @@ def _by_rows(prior: Any, rows: Rows, features: Array, variance: Array, discount:
     """The last state and the predictions. The state is the posterior or, when forgetting, the statistics."""
     order, starts = row_order(rows)
     row_of = lambda array, axes, i: lax.dynamic_slice_in_dim(array, i, 1, array.ndim - 1 - axes)
+    decay = None if discount is None else row_decay(rows, discount)
 
-    def step(state: Any, place: tuple[Array, Array]) -> tuple[Any, Any]:
-        i, start = place
-        row, own = rows.map(lambda array, axes: row_of(array, axes, i)), prior
+    def advance(state: Any, i: Array, start: Array, new: Rows, fading: Any) -> tuple[Any, Any]:
+        """The state with `new` rows of the group of row i, and the family that it stood for before."""
+        own = prior
         if rows.groups is not None:
             own = tree_at_rows(prior, rows._replace(groups=rows.groups[i][None]))
             own = own._map(lambda leaf, axes: leaf.squeeze(-1 - axes))
-        if discount is None:
-            family = state if rows.groups is None else select(start, own, state)
-            state = family._update(Observations.of(row))
-        else:
-            past = state if rows.groups is None else select(start, nothing, state)
-            family = own._update(past._observations())
-            state = past._discount(row_of(row_decay(rows, discount), 0, i)[..., 0])._merge(
-                Observations.of(row)._compressed()
-            )
-        prediction = predict(family, Rows((row_of(features, 1, i),)), row_of(variance, 0, i))[0]
-        return state, prediction._full()
+            state = select(start, own if decay is None else nothing, state)
+        if decay is None:
+            return state._update(Observations.of(new)), state
+        return state._discount(fading)._merge(Observations.of(new)._compressed()), own._update(state._observations())
+
+    def by_row(state: Any, place: tuple[Array, Array]) -> tuple[Any, Any]:
+        i, start = place
+        row = rows.map(lambda array, axes: row_of(array, axes, i))
+        state, family = advance(state, i, start, row, None if decay is None else row_of(decay, 0, i)[..., 0])
+        return state, predict(family, Rows((row_of(features, 1, i),)), row_of(variance, 0, i))[0]._full()
+
+    def by_lane(state: Any, lane: tuple[Array, Array]) -> tuple[Any, Any]:
+        """Take in all at once those rows of a lane that are in its last group."""
+        index, starts = lane
+        wanted = starts.cumsum() == starts.sum()
+        new = rows.map(lambda array, axes: jnp.take(array, jnp.where(wanted, index, index[-1]), axis=-1 - axes))
+        weights, fading = wanted * (jnp.ones((), features.dtype) if new.weights is None else new.weights), None
+        if decay is not None:
+            factors = lax.cumprod(jnp.take(decay, index, axis=-1), decay.ndim - 1, reverse=True)
+            weights *= jnp.concatenate([factors[..., 1:], jnp.ones_like(factors[..., :1])], -1)
+            fading = factors[..., 0]
+        return advance(state, index[-1], starts.any(), new._replace(weights=weights), fading)[0], state
 
     nothing = Observations.of(rows.map(lambda array, axes: lax.slice_in_dim(array, 0, 0, axis=-1 - axes)))._compressed()
-    start = nothing if discount is not None else prior if rows.groups is None else _first_group(prior)
-    state, predictions = scan(step, start, (order, starts))
+    state = nothing if discount is not None else prior if rows.groups is None else _first_group(prior)
+    if rows.n < _LONG:
+        state, predictions = scan(by_row, state, (order, starts))
+    else:  # cut the rows into √n lanes, find the state at the head of each, then step along all of them together
+        length = math.isqrt(rows.n)
+        lanes = tuple(jnp.pad(a, (0, -rows.n % length), "edge").reshape(-1, length) for a in (order, starts))
+        state, heads = scan(by_lane, state, lanes)
+        predictions = jax.vmap(lambda head, lane: scan(by_row, head, lane)[1])(heads, lanes)
+        predictions = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), predictions)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(rows.n))
     return state, _join(predictions)._map(lambda leaf, axes: jnp.take(leaf, place, axis=-1 - axes))
 
