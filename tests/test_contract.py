@@ -154,6 +154,24 @@ def test_batches_vmap_and_bad_members(case):
         assert np.isnan(leaf[2]).all() and np.isfinite(leaf[:2]).all()
 
 
+@pytest.mark.parametrize("name", ["NormalMean", "NormalInverseWishart", "NormalRegression", "BetaProbability"])
+def test_the_gradient_of_a_mapped_call(name):
+    """Only the weights are mapped, so what is worked out without them has no mapped axis."""
+    case, weights = case_of(name), np.linspace(0.5, 2, 2 * ROWS).reshape(2, ROWS)
+
+    def score(prior, data, weights):
+        statistics = prior.statistics(*data, weights=weights, groups=np.arange(ROWS) % 2).discount(0.9)
+        steps = prior.one_step_ahead(*data, weights=weights, discount=0.9).log_prob(case.observed)
+        return prior.log_marginal_likelihood(statistics).sum() + steps.sum()
+
+    total = lambda *arguments: jax.vmap(score, (None, None, 0))(*arguments).sum()
+    _, _, slopes = jax.jit(jax.grad(total, (0, 1, 2)))(case.prior, case.data, weights)
+    moved = jax.jit(score)
+    h = 1e-5 * np.cos(np.arange(ROWS))
+    want = [moved(case.prior, case.data, w + h) - moved(case.prior, case.data, w - h) for w in weights]
+    assert_close(slopes @ (2 * h), np.array(want), rtol=1e-6, atol=1e-13)
+
+
 @pytest.mark.float32
 def test_a_million_single_rows_equal_one_update(case):
     rows, repeats = [column.astype(np.float32)[:, None] for column in case.data], 125_000

@@ -19,6 +19,7 @@ from conjax._numerics.ascent import (
     survey,
 )
 from conjax._numerics.elementary import epsilon, ratio
+from conjax._numerics.kernels import mapped_with
 
 
 def with_optax(
@@ -51,7 +52,7 @@ def implicit(objective: Callable[[Array, Any], Array], optimum: Array, fixed: Ar
 
     The `fixed` coordinates, those on the boundary, stay there. Nothing is kept from the steps of the search.
     """
-    return optimum
+    return mapped_with(inputs, optimum)
 
 
 @implicit.defjvp

@@ -222,15 +222,34 @@ def with_derivative_of(smooth: Callable[..., Any]) -> Callable[[Callable[..., An
 
 def unless_differentiated(tuned: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
     """`tuned`, which gives way to `plain` altogether under differentiation."""
-    wrapped = jax.custom_jvp(tuned)
-    wrapped.defjvp(functools.partial(_jvp_where_moving, plain), symbolic_zeros=True)
+    fully_mapped = lambda function: lambda *args: mapped_with(args, function(*args))
+    wrapped = jax.custom_jvp(fully_mapped(tuned))
+    wrapped.defjvp(functools.partial(_jvp_where_moving, fully_mapped(plain)), symbolic_zeros=True)
     return wrapped
 
 
 def derivative_only(function: Callable[..., Array], *args: Array) -> Array:
     """`function(*args)`, whose value is known to be 0, and so is worked out only under differentiation."""
     shape = jax.eval_shape(function, *args)
-    return with_derivative_of(function)(lambda *args: like(jnp.zeros((), shape.dtype), shape))(*args)
+    zeros = lambda *args: mapped_with(args, like(jnp.zeros((), shape.dtype), shape))
+    return with_derivative_of(function)(zeros)(*args)
+
+
+@jax.custom_batching.custom_vmap
+def _never(*sources: Array) -> Array:
+    return jnp.array(False)
+
+
+_never.def_vmap(lambda size, mapped, *sources: (jnp.broadcast_to(_never(*sources), size), True))
+
+
+def mapped_with(sources: Any, values: Any) -> Any:
+    """The same `values`, with every axis of `jax.vmap` that any of the `sources` has. It compiles to nothing.
+
+    The value of a `custom_jvp` must have the mapped axes that its rule gives, or `jax.grad` of `jax.vmap` fails.
+    """
+    never = _never(*jax.tree.leaves(lax.stop_gradient(sources)))
+    return jax.tree.map(lambda value: jnp.where(never, jnp.zeros((), value.dtype), value), values)
 
 
 def _jvp_where_moving(function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:

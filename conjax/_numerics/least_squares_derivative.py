@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics import linalg
-from conjax._numerics.kernels import is_zero, like
+from conjax._numerics.kernels import is_zero, like, mapped_with
 from conjax._numerics.least_squares import Design, coefficients, revived
 
 Solution = tuple[Array, Array, Array]
@@ -25,7 +25,7 @@ def differentiable(root: Array, projection: Array, residual: Array, *designs: De
 
 @jax.custom_jvp
 def _attach(solution: Solution, designs: tuple[Design, ...]) -> Solution:
-    return solution
+    return solution[0], *mapped_with((solution, designs), solution[1:])  # R does not depend on the targets
 
 
 def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Solution, Solution]:

@@ -187,7 +187,7 @@ class RegressionMoments(Statistics):
         squares = (root**2).sum(-2)
         ridge = jnp.where(squares == 0, 2.0**-20, epsilon(root) ** 0.5 * squares)
         lower = linalg.cholesky(linalg.gram(root, root) + linalg.diagonal_matrix(ridge))
-        padded = lower.mT, linalg.solve(lower, linalg.gram(root, projection)), 0 * residual
+        padded = lower.mT, linalg.solve(lower, linalg.gram(root, projection)), jnp.zeros_like(residual)
         padded_root, padded_projection, change = differentiable(*padded, *designs)
         return (
             object.__new__(cls)
