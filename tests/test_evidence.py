@@ -126,6 +126,14 @@ def test_ard_prunes_and_is_a_local_maximum(sparse):
     )
 
 
+def test_the_gradient_of_mapped_ard_fits(sparse):
+    X, y = sparse[0][:, :2], sparse[1]
+    penalties = jax.vmap(lambda scale: cj.maximize_evidence(cj.ARD(np.ones(2)), scale * X, y).prior.penalty)
+    scales = np.array([1.0, 3.0])
+    slopes = jax.jit(jax.grad(lambda scales: jnp.log(penalties(scales)).mean(1).sum()))(scales)
+    assert_close(slopes, 2 / scales, rtol=1e-4)  # a penalty grows as the square of its column
+
+
 def test_many_hyperparameters_with_implicit_gradients(rng):
     x = rng.normal(size=(50, 7, 1)) * rng.uniform(0.3, 3, (50, 1, 1))
 
