@@ -20,10 +20,10 @@ from conjax._evidence.traced import Traced
 from conjax._families.actions import finish, usable
 from conjax._numerics.ascent import DENSE, Local, Optimum, Terrain, expand_locally, newton, slope_at
 from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu
+from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu, threaded_pieces
 from conjax._statistics.base import Statistics
 
-_PIECE = 8192  # members of a batch whose temporaries fit in cache
+_SAMPLE = 8192  # members of a large batch that stand in for all
 
 
 @jax.tree_util.register_dataclass
@@ -169,7 +169,7 @@ def _sample_of(prior: Any, statistics: Any) -> Any:
     if not isinstance(statistics, Statistics) or prior.batch_shape or not on_one_cpu():
         return None
     size = math.prod(statistics.batch_shape)
-    return None if size < 4 * _PIECE else statistics._flat()[np.linspace(0, size - 1, _PIECE).astype(int)]
+    return None if size < 4 * _SAMPLE else statistics._flat()[np.linspace(0, size - 1, _SAMPLE).astype(int)]
 
 
 def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callable[[Array, Array], Local]:
@@ -179,17 +179,18 @@ def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callab
     boundary, where the sample says too little, or if the search has been slow.
     """
     flat, size = statistics._flat(), math.prod(statistics.batch_shape)
+    length = max(-(-size // threaded_pieces(flat)), _SAMPLE)
     evidence = lambda part, mask: lambda point: mask * with_values(prior, chart.values(point))._log_evidence(part)
 
     def summed(term: Callable[[Callable[[Array], Array]], Any], zeros: Any) -> Any:
         part = lambda take, fresh: evidence(flat._map(lambda leaf, _: take(leaf, 0)), fresh)
-        return fold_rows(lambda total, *piece: jax.tree.map(jnp.add, total, term(part(*piece))), zeros, size, _PIECE)
+        return fold_rows(lambda total, *piece: jax.tree.map(jnp.add, total, term(part(*piece))), zeros, size, length)
 
     def expand(point: Array, steps: Array) -> Local:
         zero, hessian = jnp.zeros((), point.dtype), lambda objective: expand_locally(objective, point)[3]
         slope, (value, magnitude) = summed(lambda objective: slope_at(objective, point), (zero, (zero, zero)))
-        rough = hessian(evidence(sample, size / _PIECE))
-        trusted = (-jnp.diagonal(rough) > 10 * size / _PIECE).all() & (steps < 12)
+        rough = hessian(evidence(sample, size / _SAMPLE))
+        trusted = (-jnp.diagonal(rough) > 10 * size / _SAMPLE).all() & (steps < 12)
         return value, magnitude, slope, lax.cond(anywhere(~trusted), lambda: summed(hessian, zero), lambda: rough)
 
     return expand
