@@ -7,7 +7,8 @@ import jax
 
 from conjax._core.checks import is_explaining, quietly
 from conjax._core.tree import Tree
-from conjax._numerics.kernels import batch_kernel, on_one_cpu, unless_differentiated
+from conjax._numerics.kernels import batch_kernel, on_one_cpu
+from conjax._numerics.transforms import unless_differentiated
 
 
 def in_blocks(formula: Callable[..., Any], *args: Any, scratch: float, axes: tuple[Any, ...] | None = None) -> Any:

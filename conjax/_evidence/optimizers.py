@@ -19,7 +19,7 @@ from conjax._numerics.ascent import (
     survey,
 )
 from conjax._numerics.elementary import epsilon, ratio
-from conjax._numerics.kernels import mapped_with
+from conjax._numerics.transforms import mapped_with
 
 
 def with_optax(

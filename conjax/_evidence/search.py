@@ -20,7 +20,8 @@ from conjax._evidence.traced import Traced
 from conjax._families.actions import finish, usable
 from conjax._numerics.ascent import DENSE, Local, Optimum, Terrain, expand_locally, newton, slope_at
 from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import anywhere, fold_rows, on_one_cpu, threaded_pieces
+from conjax._numerics.kernels import fold_rows, on_one_cpu, threaded_pieces
+from conjax._numerics.transforms import anywhere
 from conjax._statistics.base import Statistics
 
 _SAMPLE = 8192  # members of a large batch that stand in for all

@@ -11,7 +11,7 @@ from conjax._families import sequential
 from conjax._families.family import Family
 from conjax._numerics.elementary import total
 from conjax._numerics.gamma import log_poisson_mixture, log_poisson_peak, poisson_deviance, rising
-from conjax._numerics.kernels import with_derivative_of
+from conjax._numerics.transforms import with_derivative_of
 from conjax._statistics.base import Statistics
 from conjax._statistics.rows import Rows
 from conjax._statistics.totals import Totals, over_kinds

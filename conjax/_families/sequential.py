@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from conjax._core.blocks import in_blocks
 from conjax._numerics.elementary import expand, is_double
-from conjax._numerics.kernels import anywhere
 from conjax._numerics.packing import ranks_in_groups
 from conjax._numerics.running import Running
+from conjax._numerics.transforms import anywhere
 from conjax._statistics.rows import Rows
 
 

@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from conjax._numerics.elementary import LOG_2PI, divide, log, log1p, log1pmx, log1pmx_series, total
 from conjax._numerics.gamma import log_gamma_mixture, log_poisson_peak, rising, stirling_error
-from conjax._numerics.kernels import elementwise, with_derivative_of
+from conjax._numerics.kernels import elementwise
+from conjax._numerics.transforms import with_derivative_of
 
 
 def _log_ratio(a: Array, m: Array, excess: Array) -> Array:

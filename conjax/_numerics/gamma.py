@@ -15,7 +15,7 @@ from conjax._numerics.elementary import (
     log1pmx_series,
     polynomial,
 )
-from conjax._numerics.kernels import derivative_only, is_zero
+from conjax._numerics.transforms import derivative_only, is_zero
 
 # B₂ₖ / (2k (2k − 1)), for the Bernoulli numbers B.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)

@@ -18,9 +18,10 @@ from jax import Array, lax
 
 from conjax._numerics import linalg, written_out
 from conjax._numerics.elementary import accumulate, epsilon, expand, is_double, ratio
-from conjax._numerics.kernels import anywhere, batch_kernel, fold_rows, like, scan
+from conjax._numerics.kernels import batch_kernel, fold_rows
 from conjax._numerics.packing import Alone, Runs
 from conjax._numerics.products import inner, kernel_inner, piece_rows, sum_over_pieces, weigh
+from conjax._numerics.transforms import anywhere, like, scan
 
 
 class Factor(NamedTuple):

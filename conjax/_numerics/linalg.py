@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import epsilon, log, total
-from conjax._numerics.kernels import apart, batch_kernel, loop, on_cpu, on_one_cpu, place, window
+from conjax._numerics.kernels import apart, batch_kernel, on_cpu, on_one_cpu, place, window
+from conjax._numerics.transforms import loop
 
 _TINY = 4  # up to this size a factorisation is written out, entry by entry
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix

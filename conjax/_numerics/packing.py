@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from conjax._numerics.kernels import on_one_cpu, place, scan, window
+from conjax._numerics.kernels import on_one_cpu, place, window
+from conjax._numerics.transforms import scan
 
 
 @jax.tree_util.register_dataclass

@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from conjax._numerics import linalg, written_out
 from conjax._numerics.elementary import ratio
-from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu, with_derivative_of
+from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu
 from conjax._numerics.packing import Alone, Packing, Runs
 from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, fused_sums
+from conjax._numerics.transforms import with_derivative_of
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, expand
-from conjax._numerics.kernels import on_cpu, scan
+from conjax._numerics.kernels import on_cpu
+from conjax._numerics.transforms import scan
 
 
 class Running(NamedTuple):

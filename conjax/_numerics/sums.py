@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import ratio
-from conjax._numerics.kernels import anywhere, fold_rows, like, on_one_cpu, with_derivative_of
+from conjax._numerics.kernels import fold_rows, on_one_cpu
 from conjax._numerics.packing import Runs
+from conjax._numerics.transforms import anywhere, like, with_derivative_of
 
 Terms = Callable[..., tuple[Array, ...]]
 Take = Callable[[Array, int], Array]

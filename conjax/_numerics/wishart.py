@@ -7,7 +7,7 @@ from jax import Array, lax
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, accumulate_product, divide, epsilon, expand, log1p, total
 from conjax._numerics.gamma import log_gamma_mixture
-from conjax._numerics.kernels import anywhere, loop
+from conjax._numerics.transforms import anywhere, loop
 
 
 @jax.custom_jvp

@@ -10,8 +10,9 @@ from jax import Array, lax
 from conjax._families.sequential import at_rows, is_fragile, refit_fragile, row_decay, row_order, select, tree_at_rows
 from conjax._numerics import linalg
 from conjax._numerics.elementary import expand, is_double
-from conjax._numerics.kernels import anywhere, like, scan, unless_differentiated, window, with_derivative_of
+from conjax._numerics.kernels import window
 from conjax._numerics.running import Running
+from conjax._numerics.transforms import anywhere, like, scan, unless_differentiated, with_derivative_of
 from conjax._regression.forecasts import moments, noise_at_rows, noise_in_units, predict
 from conjax._statistics.regression import Observations
 from conjax._statistics.rows import Rows

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from conjax._numerics import linalg
 from conjax._numerics.elementary import divide, epsilon, expand, log, log1p, ratio
-from conjax._numerics.kernels import loop
+from conjax._numerics.transforms import loop
 from conjax._statistics.regression import Observations
 
 

@@ -12,10 +12,10 @@ from conjax._core.inputs import Input, as_array, as_data, promote
 from conjax._core.tree import Leaf, broadcast_batches, field, private
 from conjax._numerics import linalg
 from conjax._numerics.elementary import accumulate, epsilon, expand, log, ratio
-from conjax._numerics.kernels import derivative_only
 from conjax._numerics.products import centred_products, is_narrow
 from conjax._numerics.running import Running
 from conjax._numerics.sums import centre_values, centre_weights
+from conjax._numerics.transforms import derivative_only
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
