@@ -7,7 +7,7 @@ import jax
 
 from conjax._core.checks import is_explaining, quietly
 from conjax._core.tree import Tree
-from conjax._numerics.kernels import batch_kernel, on_one_cpu
+from conjax._numerics.kernels import batch_kernel, on_one_cpu, together
 from conjax._numerics.transforms import unless_differentiated
 
 
@@ -29,4 +29,6 @@ def in_blocks(formula: Callable[..., Any], *args: Any, scratch: float, axes: tup
         return jax.tree.map(lambda _: 0, argument) if given is None else given
 
     kernel = batch_kernel(*map(event_axes, args, axes or [None] * len(args)), scratch=scratch)
-    return unless_differentiated(kernel(quiet), quiet)(*args)
+    is_tree = lambda node: isinstance(node, Tree)
+    joined = lambda *args: jax.tree.map(together, quiet(*args), is_leaf=is_tree)
+    return unless_differentiated(kernel(joined), quiet)(*args)

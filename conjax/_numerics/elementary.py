@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from conjax._numerics.kernels import on_cpu
+from conjax._numerics.kernels import MANY, on_cpu
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -46,7 +46,7 @@ def ratio(a: ArrayLike, b: ArrayLike) -> Array:
 
 def _by_size(plain: Callable[[Array], Array], series: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """On a CPU, a series is three times as quick as XLA's log1p, and as its float64 log. It is slower to compile."""
-    mappable = jax.custom_batching.custom_vmap(lambda x: (series if x.size >= 4096 and on_cpu() else plain)(x))
+    mappable = jax.custom_batching.custom_vmap(lambda x: (series if x.size >= MANY and on_cpu() else plain)(x))
     mappable.def_vmap(lambda size, mapped, x: (mappable(x), True))
     return jax.jit(mappable, inline=True)
 
@@ -100,7 +100,8 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 def log1pmx_series(x: Array, terms: int | None = None) -> Array:
     """ln(1 + x) − x for |x| ≤ ½, from ln(1 + x) = 2 atanh(x / (2 + x))."""
-    s, terms = x / (2 + x), terms or (16 if is_double(x) else 7)
+    s = x * (1 / (2 + x))  # XLA would store a quotient that is used twice, and so split the loop around it
+    terms = terms or (16 if is_double(x) else 7)
     return s * (s * s * polynomial([2 / (2 * k + 3) for k in range(terms)], s * s) - x)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax import Array, lax
 from conjax._numerics.transforms import is_zero, jvp_where_moving, like, loop, unless_differentiated
 
 CACHE_BYTES = 2**21
+MANY = 4096  # with fewer elements, a quicker kernel does not repay compiling it
 _THREADED_BYTES = 2**18  # XLA leaves arithmetic on a smaller array to one core
 
 
@@ -126,10 +128,31 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
     return lax.cond(lax.optimization_barrier(True), traced, nothing, *args)
 
 
+def together(tree: Any) -> Any:
+    """The same leaves, with those of one shape written by one loop, which works out what they share just once.
+
+    For a CPU, the only loop with several results that XLA has is a reduction. So each value is added to a 0.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    for shape in dict.fromkeys(leaf.shape for leaf in leaves if leaf.size >= MANY):
+        places = [i for i, leaf in enumerate(leaves) if leaf.shape == shape]
+        if len(places) > 1:
+            padded = [jnp.where(jnp.arange(2) == 0, leaves[i][..., None], 0) for i in places]
+            for i, leaf in zip(places, sums_in_one_loop(*padded), strict=True):
+                leaves[i] = leaf
+    return structure.unflatten(leaves)
+
+
+def sums_in_one_loop(*terms: Array) -> tuple[Array, ...]:
+    """Along the last axis."""
+    zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
+    return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,))
+
+
 def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     """`function(*arrays)`, for a costly function of arrays with a short last axis, which a CPU would not vectorise."""
     shape = jnp.broadcast_shapes(*(a.shape for a in arrays))
-    if math.prod(shape) < 4096 or not on_one_cpu():
+    if math.prod(shape) < MANY or not on_one_cpu():
         return function(*arrays)
     flat = lambda *arrays: apart(function, *(a.ravel() for a in jnp.broadcast_arrays(*arrays))).reshape(shape)
     return unless_differentiated(flat, function)(*arrays)

@@ -25,7 +25,8 @@ def differentiable(root: Array, projection: Array, residual: Array, *designs: De
 
 @jax.custom_jvp
 def _attach(solution: Solution, designs: tuple[Design, ...]) -> Solution:
-    return solution[0], *mapped_with((solution, designs), solution[1:])  # R does not depend on the targets
+    projection, residual = mapped_with((solution, designs), solution[1:])  # R does not depend on the targets
+    return solution[0], projection, residual
 
 
 def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Solution, Solution]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import epsilon, log, total
-from conjax._numerics.kernels import apart, batch_kernel, on_cpu, on_one_cpu, place, window
+from conjax._numerics.kernels import MANY, apart, batch_kernel, on_cpu, on_one_cpu, place, window
 from conjax._numerics.transforms import loop
 
 _TINY = 4  # up to this size a factorisation is written out, entry by entry
@@ -51,7 +51,7 @@ def contract(subscripts: str, a: Array, b: Array) -> Array:
 
 def _is_many_tiny(length: int, *factors: Array) -> bool:
     """Whether to write out a product over an axis of this length. It then fuses, but takes longer to compile."""
-    return 0 < length <= _TINY and max(factor.size for factor in factors) >= 4096
+    return 0 < length <= _TINY and max(factor.size for factor in factors) >= MANY
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -68,7 +68,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 def gram(a: Array, b: Array) -> Array:
     """aᵀ b."""
-    if a.shape == b.shape and a.shape[-1] == 1 and a.shape[-2] <= _SMALL and a.size >= 4096:
+    if a.shape == b.shape and a.shape[-1] == 1 and a.shape[-2] <= _SMALL and a.size >= MANY:
         return functools.reduce(jnp.add, jnp.unstack(a * b, axis=-2))[..., None]
     return matmul(a.mT, b) if _is_many_tiny(a.shape[-2], a, b) else contract("...ni,...nj->...ij", a, b)
 

@@ -1,6 +1,5 @@
 """Sums over rows, whole or by group, that stay accurate in float32 however many rows there are."""
 
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics.elementary import ratio
-from conjax._numerics.kernels import fold_rows, on_one_cpu
+from conjax._numerics.kernels import fold_rows, on_one_cpu, sums_in_one_loop
 from conjax._numerics.packing import Runs
 from conjax._numerics.transforms import anywhere, like, with_derivative_of
 
@@ -31,8 +30,7 @@ def fused_sums(*terms: Array) -> tuple[Array, ...]:
     """Several sums in one pass, with none of the terms stored."""
     if terms[0].shape[-1] > 24 and terms[0].shape[-1] % 2 == 0:  # two terms a step halve the chain of additions
         terms = tuple(jnp.add(*jnp.split(term, 2, -1)) for term in terms)
-    zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
-    return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,))
+    return sums_in_one_loop(*terms)
 
 
 def centre_weights(weights: Array) -> Array:
