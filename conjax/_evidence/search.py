@@ -180,7 +180,7 @@ def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callab
     boundary, where the sample says too little, or if the search has been slow.
     """
     flat, size = statistics._flat(), math.prod(statistics.batch_shape)
-    length = max(-(-size // threaded_pieces(flat)), _SAMPLE)
+    length = max(-(-size // threaded_pieces(max(leaf.nbytes for leaf in jax.tree.leaves(flat)))), _SAMPLE)
     evidence = lambda part, mask: lambda point: mask * with_values(prior, chart.values(point))._log_evidence(part)
 
     def summed(term: Callable[[Callable[[Array], Array]], Any], zeros: Any) -> Any:

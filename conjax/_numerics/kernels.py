@@ -133,6 +133,7 @@ def together(tree: Any) -> Any:
 
     For a CPU, the only loop with several results that XLA has is a reduction. So each value is added to a 0.
     """
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     for shape in dict.fromkeys(leaf.shape for leaf in leaves if leaf.size >= MANY):
         places = [i for i, leaf in enumerate(leaves) if leaf.shape == shape]
@@ -158,9 +159,9 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return unless_differentiated(flat, function)(*arrays)
 
 
-def threaded_pieces(arrays: Any) -> int:
-    """The most pieces to cut these into, such that XLA still shares the work on each between cores."""
-    return max(max(a.nbytes for a in jax.tree.leaves(arrays)) // _THREADED_BYTES, 1)
+def threaded_pieces(nbytes: int) -> int:
+    """The most pieces to cut an array into, such that XLA still shares the work on each between cores."""
+    return max(nbytes // _THREADED_BYTES, 1)
 
 
 def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any) -> Array:
@@ -169,7 +170,7 @@ def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: A
     A derivative in `shared` goes piece by piece too, and stores nothing per member.
     """
     leaf = jax.tree.leaves(members)[0]
-    size = _piece_size(len(leaf), max(threaded_pieces(members), 2))
+    size = _piece_size(len(leaf), max(threaded_pieces(len(leaf) * leaf.dtype.itemsize), 2))
     whole = (len(leaf) - 1) // size  # and a last piece, which is clamped
 
     def pieces(shared: Any, members: Any) -> Array:
