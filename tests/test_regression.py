@@ -157,3 +157,10 @@ def test_large_wide_problems(rng, rows, columns):
     X, y = rng.normal(size=(rows, columns)), rng.normal(size=rows)
     want = dense_evidence(np.ones((rows, 1)), 1e7 * X @ X.T, y, None)
     assert_close(cj.Ridge(1e-7).log_marginal_likelihood(X, y), want)
+
+
+@pytest.mark.float32(unoptimised=True)
+def test_outputs_that_rounding_makes_collinear_are_refused_with_the_remedy(rng):
+    prior = cj.NormalInverseWishartRegression.from_precision(np.zeros((1, 2)), np.eye(1), 5.0, np.eye(2))
+    with pytest.raises(ValueError, match=r"collinear.*jax_enable_x64"):
+        prior.log_marginal_likelihood(rng.normal(size=(200, 1)), np.float32(1e4 + rng.normal(size=(200, 2))))

@@ -239,7 +239,9 @@ class Regression(RegressionModel, Family):
         noisy = require(
             empty | step.posterior._noise_is_proper(),
             "The posterior of the noise is improper, so there is no evidence: there are too few rows, or `y` is fitted "
-            "exactly. Add rows, or give the noise a proper prior, such as `noise_variance=InverseGamma(...)`.",
+            "exactly. Add rows, or give the noise a proper prior, such as `noise_variance=InverseGamma(...)`."
+            + " Or the residuals are collinear to the precision of floats, as outputs with a large offset in common "
+            "are: set `fit_intercept=True` or `jax_enable_x64`." * self._has_outputs,
         )
         evidence = self._assemble_evidence(statistics.count, statistics.log_variance, *step[1:])
         return step.posterior._spoil(finite), spoil(evidence, finite & ranked & noisy)
