@@ -79,6 +79,10 @@ def the_mesh_is_explicit():
     explicit = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), P("rows"))
     evidence = cj.Ridge().log_marginal_likelihood
     assert_close(jax.jit(evidence)(*jax.device_put((X, y), explicit)), evidence(X, y), rtol=1e-5)
+    batch = X.reshape(200, 20, 3), y.reshape(200, 20)
+    got = evidence(*jax.device_put(batch, explicit))
+    assert got.sharding.spec == P("rows")
+    assert_close(got, evidence(*batch), rtol=1e-4)
 
 
 rows_are_sharded()

@@ -147,6 +147,12 @@ def test_written_out_products_have_the_values_and_derivatives_of_single_members(
     assert_close((value, slope[-1]), jax.jit(jax.value_and_grad(last))(X[-1], y[-1]))
 
 
+def test_blocks_on_an_explicit_mesh_of_one_device(rng):
+    x, mesh = rng.normal(size=(100_001, 3)), jax.make_mesh((1,), ("members",))
+    got = cj.StudentT(3.0, 0.0, 1.0).log_prob(jax.device_put(x, jax.NamedSharding(mesh, jax.P("members"))))
+    assert_close(got, stats.t(3).logpdf(x))
+
+
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Choose the kernels that a GPU gets. They still run here."""

@@ -65,20 +65,27 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
 def _on_any_mesh(
     model: Model, data: Any, extra: tuple[Any, ...], action: Callable[..., Any], number: int | None
 ) -> Any:
-    """On a mesh with explicit axes, JAX must be told where a sum over sharded rows ends up: on every device."""
-    meshes = [mesh for leaf in jax.tree.leaves(data) if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes]
-    if not meshes or (action in (update, log_evidence, condition) and not _has_sharded_rows(model, data)):
+    """On a mesh with explicit axes, XLA shards the work. A batch stays sharded, and all else goes to every device."""
+    meshes = [mesh for leaf in jax.tree.leaves((data, model)) if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes]
+    if not meshes:
         return _dispatch(model, data, extra, action, number)
+    spec = _batch_spec(model, data) if action in (update, log_evidence, condition) and number is None else ()
     with jax.sharding.use_abstract_mesh(meshes[0]):
         run = lambda model, data, extra: _dispatch(model, data, extra, action, number)
-        return jax.sharding.auto_axes(run, out_sharding=jax.sharding.PartitionSpec())(model, data, extra)
+        return jax.sharding.auto_axes(run, out_sharding=jax.sharding.PartitionSpec(*spec))(model, data, extra)
 
 
-def _has_sharded_rows(model: Model, data: Any) -> bool:
-    if not isinstance(data, Rows):
-        return False
-    spec, axes = jax.typeof(data.data[0]).sharding.spec, 1 + len(model._columns[0].event)
-    return data.groups is not None or any(spec[len(spec) - axes :])
+def _batch_spec(model: Model, data: Any) -> tuple[Any, ...]:
+    """The mesh axis, or `None`, of each batch axis of the result."""
+    leaves = [
+        (leaf, len(event)) for tree in (data, model) if isinstance(tree, Tree) for _, leaf, event in tree._items()
+    ]
+    if isinstance(data, Rows):
+        leaves += [(array, 1 + len(column.event)) for array, column in zip(data.data, model._columns, strict=True)]
+        leaves += [(array, 1) for array in data[1:4] if array is not None]
+    specs = [tuple(jax.typeof(leaf).sharding.spec)[: max(leaf.ndim - axes, 0)] for leaf, axes in leaves]
+    finest = max(specs, key=lambda spec: len(spec) - spec.count(None))
+    return (None,) * (max(map(len, specs)) - len(finest)) + finest
 
 
 run = checked(_on_any_mesh, static=2)

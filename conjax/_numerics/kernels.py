@@ -71,7 +71,8 @@ def _in_blocks(function: Callable[..., Any], rank: int, scratch: float, *args: A
     """Run `function` on slices of the longest batch axis, unless the slices would repeat shared work."""
     leaves = jax.tree.leaves(args)
     batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in leaves))
-    if math.prod(batch) <= 1 or not on_one_cpu():
+    explicit = any(jax.typeof(a).sharding.mesh.explicit_axes for a in leaves)  # whose axes slices would lose
+    if math.prod(batch) <= 1 or explicit or not on_one_cpu():
         return function(*args)
     alike = scratch and all(a.ndim == rank and a.size in (1, math.prod(batch)) for a in leaves)
     if (alike or scratch >= 4) and rank > 1 and batch[-1] < 256 and math.prod(batch) > 4096:
@@ -124,7 +125,7 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
         return lax.optimization_barrier(function(*args))
     traced = jax.jit(function)
     types = traced.eval_shape(*args)
-    nothing = lambda *_: jax.tree.map(lambda t: like(jnp.zeros((), t.dtype), t), types)
+    nothing = lambda *_: jax.tree.map(lambda t: like(jnp.zeros(t.shape, t.dtype, out_sharding=t.sharding), t), types)
     return lax.cond(lax.optimization_barrier(True), traced, nothing, *args)
 
 

@@ -1,7 +1,7 @@
 """Sums over rows with every addition written out, for large batches of small matrices.
 
 Such a sum compiles to one loop that keeps its terms in registers. That is several times as quick as XLA's batched
-matrix product, and as the terms are added in pairs it rounds less too. It has no derivative worth taking.
+matrix product. It has no derivative worth taking.
 """
 
 import math
@@ -37,13 +37,12 @@ def sum_rows(terms: Callable[..., Any], rows: tuple[Array, ...], constants: tupl
         runs = [a[..., :whole, :].reshape(*a.shape[:-2], -1, _RUN, a.shape[-1]) for a in rows]
         return of_all(runs, [c[..., None, :] for c in constants])
 
-    sums = []
+    def of_rest(rows: list[Array], constants: list[Array]) -> Any:
+        return of_all([a[..., whole:, :] for a in rows], constants)
+
+    sums = [apart(of_rest, rows, constants)] if whole < n else []
     if whole:
         sums.append(jax.tree.map(lambda a: a.sum(rows[0].ndim - 2), apart(of_runs, rows, constants)))
-    if whole < n:
-        sums.append(
-            apart(lambda rows, constants: of_all([a[..., whole:, :] for a in rows], constants), rows, constants)
-        )
     return jax.tree.map(_add_in_pairs, *sums)
 
 
