@@ -20,11 +20,12 @@ from conjax._evidence.traced import Traced
 from conjax._families.actions import finish, usable
 from conjax._numerics.ascent import DENSE, Local, Optimum, Terrain, expand_locally, newton, slope_at
 from conjax._numerics.elementary import epsilon
-from conjax._numerics.kernels import fold_rows, on_one_cpu, threaded_pieces
+from conjax._numerics.kernels import fold_rows, on_one_cpu
 from conjax._numerics.transforms import anywhere
 from conjax._statistics.base import Statistics
 
 _SAMPLE = 8192  # members of a large batch that stand in for all
+_PIECE = 16384  # members whose temporaries fit in cache. XLA would share more between cores, which is often slower
 
 
 @jax.tree_util.register_dataclass
@@ -180,12 +181,11 @@ def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callab
     boundary, where the sample says too little, or if the search has been slow.
     """
     flat, size = statistics._flat(), math.prod(statistics.batch_shape)
-    length = max(-(-size // threaded_pieces(max(leaf.nbytes for leaf in jax.tree.leaves(flat)))), _SAMPLE)
     evidence = lambda part, mask: lambda point: mask * with_values(prior, chart.values(point))._log_evidence(part)
 
     def summed(term: Callable[[Callable[[Array], Array]], Any], zeros: Any) -> Any:
         part = lambda take, fresh: evidence(flat._map(lambda leaf, _: take(leaf, 0)), fresh)
-        return fold_rows(lambda total, *piece: jax.tree.map(jnp.add, total, term(part(*piece))), zeros, size, length)
+        return fold_rows(lambda total, *piece: jax.tree.map(jnp.add, total, term(part(*piece))), zeros, size, _PIECE)
 
     def expand(point: Array, steps: Array) -> Local:
         zero, hessian = jnp.zeros((), point.dtype), lambda objective: expand_locally(objective, point)[3]

@@ -160,18 +160,13 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return unless_differentiated(flat, function)(*arrays)
 
 
-def threaded_pieces(nbytes: int) -> int:
-    """The most pieces to cut an array into, such that XLA still shares the work on each between cores."""
-    return max(nbytes // _THREADED_BYTES, 1)
-
-
 def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any) -> Array:
     """`function(shared, members)`, one value per member along the leading axis, worked out a piece at a time.
 
     A derivative in `shared` goes piece by piece too, and stores nothing per member.
     """
     leaf = jax.tree.leaves(members)[0]
-    size = _piece_size(len(leaf), max(threaded_pieces(len(leaf) * leaf.dtype.itemsize), 2))
+    size = _piece_size(len(leaf), max(len(leaf) * leaf.dtype.itemsize // _THREADED_BYTES, 2))
     whole = (len(leaf) - 1) // size  # and a last piece, which is clamped
 
     def pieces(shared: Any, members: Any) -> Array:
