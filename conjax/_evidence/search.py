@@ -24,8 +24,7 @@ from conjax._numerics.kernels import fold_rows, on_one_cpu
 from conjax._numerics.transforms import anywhere
 from conjax._statistics.base import Statistics
 
-_SAMPLE = 8192  # members of a large batch that stand in for all
-_PIECE = 16384  # members whose temporaries fit in cache. XLA would share more between cores, which is often slower
+_PIECE = 8192  # members whose temporaries fit in cache. Larger pieces are quicker only on an idle machine
 
 
 @jax.tree_util.register_dataclass
@@ -171,7 +170,7 @@ def _sample_of(prior: Any, statistics: Any) -> Any:
     if not isinstance(statistics, Statistics) or prior.batch_shape or not on_one_cpu():
         return None
     size = math.prod(statistics.batch_shape)
-    return None if size < 4 * _SAMPLE else statistics._flat()[np.linspace(0, size - 1, _SAMPLE).astype(int)]
+    return None if size < 4 * _PIECE else statistics._flat()[np.linspace(0, size - 1, _PIECE).astype(int)]
 
 
 def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callable[[Array, Array], Local]:
@@ -190,8 +189,8 @@ def _in_pieces(prior: Any, statistics: Any, sample: Any, chart: Chart) -> Callab
     def expand(point: Array, steps: Array) -> Local:
         zero, hessian = jnp.zeros((), point.dtype), lambda objective: expand_locally(objective, point)[3]
         slope, (value, magnitude) = summed(lambda objective: slope_at(objective, point), (zero, (zero, zero)))
-        rough = hessian(evidence(sample, size / _SAMPLE))
-        trusted = (-jnp.diagonal(rough) > 10 * size / _SAMPLE).all() & (steps < 12)
+        rough = hessian(evidence(sample, size / _PIECE))
+        trusted = (-jnp.diagonal(rough) > 10 * size / _PIECE).all() & (steps < 12)
         return value, magnitude, slope, lax.cond(anywhere(~trusted), lambda: summed(hessian, zero), lambda: rough)
 
     return expand
