@@ -129,7 +129,7 @@ def test_scatters_in_panels_or_written_out(rng, shape):
     mean = np.einsum("...n,...nd->...d", w / w.sum(-1, float, keepdims=True), x)
     centred = x - mean[..., None, :]
     assert_close(got.mean, mean, rtol=2e-7)
-    assert_close(got.scatter, (w[..., None] * centred).mT @ centred, rtol=1e-5, atol=1e-6 * shape[-2] ** 0.5 + 2e-4)
+    assert_close(got.scatter, (w[..., None] * centred).mT @ centred, rtol=1e-5, atol=2e-4)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

@@ -94,7 +94,8 @@ def _by_rows(prior: Any, rows: Rows, features: Array, variance: Array, discount:
         index, starts = lane
         wanted = starts.cumsum() == starts.sum()
         new = rows.map(lambda array, axes: jnp.take(array, jnp.where(wanted, index, index[-1]), axis=-1 - axes))
-        weights, fading = wanted * (jnp.ones((), features.dtype) if new.weights is None else new.weights), None
+        weights: Any = new.without(~wanted).weights
+        fading = None
         if decay is not None:
             factors = lax.cumprod(jnp.take(decay, index, axis=-1), decay.ndim - 1, reverse=True)
             weights *= jnp.concatenate([factors[..., 1:], jnp.ones_like(factors[..., :1])], -1)
