@@ -15,6 +15,7 @@ from conjax._core.checks import checked, is_concrete, require, shield, spoil_eve
 from conjax._core.domains import Domain
 from conjax._core.inputs import Input, as_field, promote
 from conjax._numerics.elementary import accumulate, expand
+from conjax._numerics.twofold import Twofold
 
 
 class Leaf:
@@ -138,9 +139,9 @@ class Tree:
         vars(tree).update(vars(self) | lows | changes)
         return tree
 
-    def _pair(self, name: str) -> tuple[Array, Array]:
+    def _pair(self, name: str) -> Twofold:
         """A running total and its rounding error."""
-        return vars(self)[name], jax.lax.stop_gradient(vars(self)[f"_{name}_low"])
+        return Twofold(vars(self)[name], jax.lax.stop_gradient(vars(self)[f"_{name}_low"]))
 
     def _with_pairs(self, **pairs: tuple[Array, Array]) -> Self:
         lows = {f"_{name}_low": low for name, (_, low) in pairs.items()}

@@ -19,6 +19,7 @@ from conjax._distributions.wishart import InverseWishart
 from conjax._numerics import linalg
 from conjax._numerics.elementary import LOG_2PI, deviation, divide, expand, total
 from conjax._numerics.gamma import log_gamma_mixture
+from conjax._numerics.twofold import Twofold
 from conjax._numerics.wishart import log_wishart_mixture
 
 Indices = int | Sequence[int] | Array
@@ -249,7 +250,7 @@ class MatrixStudentT(_Scaled):
     def log_prob(self, x: Input) -> Array:
         (whitened, size, log_root), mixing = self._whiten(self._deviations(x)), self._mixing()
         mixture = log_wishart_mixture(
-            mixing.df, (mixing.scale, 0 * mixing.scale), size, linalg.gram(whitened, whitened)
+            mixing.df, Twofold.of(mixing.scale), size, Twofold.of(linalg.gram(whitened, whitened))
         )
         return mixture - self.loc.shape[-1] * (size * LOG_2PI / 2 + log_root)
 

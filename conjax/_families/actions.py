@@ -45,12 +45,13 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     batch = model.batch_shape
     rows = check_shapes(rows, model._columns, model._data_sizes(), batch, model._needs_batched_data)
     cleaned, in_range = clean(rows, model._columns)
-    by_row = action in (leave_one_out, one_step_ahead)
+    by_row, at_once = action in (leave_one_out, one_step_ahead), action in (update, log_evidence, condition)
 
     def on_rows(model: Model, rows: Rows, valid: Array) -> Any:
-        return action(model, rows if by_row else model._summarise(rows), valid, *extra)
+        summarise = model._summarise_for_self if at_once else model._summarise
+        return action(model, rows if by_row else summarise(rows), valid, *extra)
 
-    members_apart = action in (update, log_evidence, condition) or (by_row and not jax.tree.leaves(extra))
+    members_apart = at_once or (by_row and not jax.tree.leaves(extra))
     if rows.groups is not None or not members_apart:
         return on_rows(model, cleaned, valid & in_range)
 
@@ -128,7 +129,7 @@ def condition(model: Model, statistics: Any, valid: Array) -> tuple[Tree, Array]
 
 
 def _by_row(model: Model, rows: Rows, valid: Array, predict: Callable[[], Any]) -> Any:
-    ok = sequential.at_rows(usable(model._summarise(rows), valid), rows)
+    ok = sequential.at_rows(usable(model._summarise_for_self(rows), valid), rows)
     with quietly():
         predictions = predict()
     whole = predictions._spoil(ok)

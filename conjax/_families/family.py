@@ -15,6 +15,7 @@ from conjax._core.methods import method
 from conjax._distributions.base import Shape, as_shape
 from conjax._families import sequential
 from conjax._families.model import Model
+from conjax._numerics.running import Running
 from conjax._statistics.rows import DataKeywords, Rows
 
 
@@ -110,6 +111,10 @@ class Family(Model):
     def _summarise_each(self, rows: Rows) -> Any:
         """The statistics of each row by itself."""
         raise NotImplementedError
+
+    def _summarise_so_far(self, rows: Rows, over: Running) -> Any:
+        """The statistics of each row and those before it."""
+        return self._summarise_each(rows)._running(over)
 
     # Shared
 

@@ -97,6 +97,10 @@ class Model(Tree):
     def _summarise(self, rows: Rows) -> Any:
         return self._statistics._of(rows)
 
+    def _summarise_for_self(self, rows: Rows) -> Any:
+        """Statistics that no other prior will see, and so need be no more precise than this one requires."""
+        return self._summarise(rows)
+
     def _accept(self, statistics: Statistics) -> Any:
         """Check statistics that were given in place of data."""
         if not isinstance(statistics, self._statistics):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from conjax._core.domains import DEFINITE, DEFINITE_OR_INFINITE, REAL, is_infinite
 from conjax._core.inputs import Input
@@ -11,11 +11,11 @@ from conjax._core.tree import Leaf, field
 from conjax._distributions.multivariate import MultivariateNormal
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import Mean
-from conjax._numerics import linalg
+from conjax._numerics import linalg, twofold
 from conjax._numerics.elementary import LOG_2PI, accumulate, expand
 from conjax._statistics.moments import VectorMoments
 from conjax._statistics.overview import covariances, overview
-from conjax._statistics.rows import Column
+from conjax._statistics.rows import Column, Rows
 
 
 class MultivariateNormalMean(GaussianFamily):
@@ -38,6 +38,9 @@ class MultivariateNormalMean(GaussianFamily):
 
     def _is_proper(self) -> Array:
         return ~is_infinite(self.covariance)
+
+    def _summarise_for_self(self, rows: Rows) -> VectorMoments:
+        return VectorMoments._of(rows, lambda _: twofold.is_nearly_singular(lax.stop_gradient(self.noise_covariance)))
 
     def _update(self, statistics: VectorMoments) -> "MultivariateNormalMean":
         weight, flat = expand(statistics._weight, 2), expand(is_infinite(self.covariance), 2)
@@ -65,12 +68,15 @@ class MultivariateNormalMean(GaussianFamily):
         weight, first, gap = statistics._weight, statistics._first, statistics._gap(self._pair("loc"))
         noise = linalg.cholesky(self.noise_covariance)
         root = linalg.cholesky(self.noise_covariance + expand(weight, 2) * self.covariance)
-        inverse = linalg.inverse_root(noise)
+        inverse, delicate = (
+            linalg.inverse_root(noise),
+            twofold.is_delicate(noise, linalg.diagonal(self.noise_covariance)),
+        )
         precision = linalg.gram(inverse, inverse)
         carried = 2 * gap - linalg.matvec(self.covariance, linalg.matvec(precision, first))
         whitened = lambda vector: linalg.solve_vector(root, vector)
         between = weight * (whitened(gap) ** 2).sum(-1) + (whitened(first) * whitened(carried)).sum(-1)
-        squares = (precision * statistics.scatter).sum((-2, -1)) + between
+        squares = twofold.trace(inverse, precision, statistics._pair("scatter"), delicate) + between
         narrowing = 2 * jnp.log(linalg.diagonal(root) / linalg.diagonal(noise)).sum(-1)
         constant = gap.shape[-1] * (statistics.count * LOG_2PI + statistics._log_variance)
         return -(constant + statistics.count * linalg.log_determinant(noise) + narrowing + squares) / 2

@@ -16,7 +16,9 @@ from conjax._families.family import GaussianFamily
 from conjax._families.parameters import MeanAndCovariance, MeanAndPrecision
 from conjax._numerics import linalg
 from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio, total
-from conjax._numerics.wishart import add_spike, cholesky_of_sum, is_resolved, log_wishart_mixture
+from conjax._numerics.running import Running
+from conjax._numerics.twofold import Twofold
+from conjax._numerics.wishart import add_spike, cholesky_of_sum, is_resolved, log_wishart_mixture, quick_cholesky
 from conjax._statistics.moments import VectorMoments, shares
 from conjax._statistics.overview import covariances, overview
 from conjax._statistics.rows import Column, Rows
@@ -70,16 +72,27 @@ class _MeanAndMatrix(GaussianFamily):
             & is_resolved(self._root(), linalg.diagonal(self._psi), self._summed)
         )
 
-    def _increment(self, statistics: VectorMoments) -> tuple[Array, tuple[Array, Array]]:
+    def _is_delicate(self, scatter: Array) -> Array:
+        """The evidence needs the same factor, and XLA works it out once."""
+        return quick_cholesky(*jax.lax.stop_gradient((self._psi, scatter)))[1]
+
+    def _summarise_for_self(self, rows: Rows) -> VectorMoments:
+        return VectorMoments._of(rows, self._is_delicate)
+
+    def _summarise_so_far(self, rows: Rows, over: Running) -> VectorMoments:
+        return VectorMoments._each(rows)._running(over, sequential.tree_at_rows(self, rows)._is_delicate)
+
+    def _increment(self, statistics: VectorMoments) -> tuple[Twofold, tuple[Array, Array]]:
         """Ψ' − Ψ, as the scatter S and the spike (w, g) of w g gᵀ, for the gap g between the means."""
         keep, per_weight = shares(self.kappa, self.kappa + statistics._weight)
         gap = statistics._gap(self._pair("loc"))
-        return statistics._within(gap, keep[..., None], per_weight[..., None]), (keep * statistics._weight, gap)
+        within = statistics._within(gap, keep[..., None], per_weight[..., None])
+        return statistics._pair("scatter")._replace(high=within), (keep * statistics._weight, gap)
 
     def _update(self, statistics: VectorMoments) -> Self:
         loc = statistics._pull(self._pair("loc"), *shares(self.kappa, self.kappa + statistics._weight))[0]
         (scatter, (weight, gap)), name = self._increment(statistics), self._arguments()[-1]
-        summed = jax.lax.stop_gradient(self._summed + linalg.diagonal(scatter))
+        summed = jax.lax.stop_gradient(self._summed + linalg.diagonal(scatter.high))
         psi = add_spike(self._pair(name), scatter, weight, gap, summed)
         grown = self._plus(kappa=statistics._weight, df=statistics.count)._with_pairs(loc=loc, **{name: psi})
         return grown._with(_summed=summed)
@@ -103,7 +116,7 @@ class _MeanAndMatrix(GaussianFamily):
         """Take each row out of the posterior, with a rank-one change to the factor of Ψ."""
 
         def fit(rows: Rows) -> tuple[Self, Array, Array]:
-            posterior = self._update(self._summarise(rows))
+            posterior = self._update(self._summarise_for_self(rows))
             posterior = posterior._shielded(proper := posterior._is_proper())
             root = sequential.at_rows(posterior._root(), rows, 2)
             return sequential.tree_at_rows(posterior, rows), root, sequential.at_rows(proper, rows)

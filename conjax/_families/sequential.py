@@ -33,7 +33,7 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
 def leave_one_out(family: Any, rows: Rows) -> Any:
     """Subtract each row from the moments of all, except for the few, such as an outlier, that make up most of them."""
     own, arguments, each = tree_at_rows(family, rows), family._row_arguments(rows), family._summarise_each(rows)
-    summarise = lambda rows: tree_at_rows(family._summarise(rows), rows)
+    summarise = lambda rows: tree_at_rows(family._summarise_for_self(rows), rows)
 
     def subtract(own: Any, whole: Any, row: Any, *arguments: Array) -> tuple[Any, Array]:
         predictions, slack = _predict(own._update(whole._less(row)), *arguments), 1 - row._leverage(whole)
@@ -63,7 +63,7 @@ def earlier(family: Any, rows: Rows, discount: Array | None = None) -> Any:
     take = lambda array, axes, index: jnp.take(array, index, axis=-1 - axes, mode="clip") if grouped else array
     ordered = rows.map(lambda array, axes: take(array, axes, order))
     over = Running(rows.n, None if discount is None else row_decay(ordered, discount), starts if grouped else None)
-    totals = family._summarise_each(ordered)._running(over)
+    totals = family._summarise_so_far(ordered, over)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(rows.n))
     varies = lambda leaf, axes: leaf.ndim > axes and leaf.shape[-1 - axes] == rows.n
     return totals._map(lambda leaf, axes: take(over.previous(leaf, axes), axes, place) if varies(leaf, axes) else leaf)

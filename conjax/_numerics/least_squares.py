@@ -16,12 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from conjax._numerics import linalg, written_out
-from conjax._numerics.elementary import accumulate, epsilon, expand, is_double, ratio
+from conjax._numerics import linalg, twofold, written_out
+from conjax._numerics.elementary import accumulate, epsilon, is_double, ratio
 from conjax._numerics.kernels import batch_kernel, fold_rows
 from conjax._numerics.packing import Alone, Runs
 from conjax._numerics.products import inner, kernel_inner, piece_rows, sum_over_pieces, weigh
+from conjax._numerics.sums import Take
 from conjax._numerics.transforms import anywhere, like, scan
+from conjax._numerics.twofold import Twofold
 
 
 class Factor(NamedTuple):
@@ -72,7 +74,13 @@ class Design(NamedTuple):
             return [self.over.total(self.weights[..., None] * by(a, b), 2) for a, b in pairs]
         return [self.over.total(by(a, weigh(b, self.weights)), 2) for a, b in pairs]
 
-    def piece(self, take: Callable[[Array, int], Array], fresh: Array) -> "Design":
+    def scatter(self, residuals: Array, by: Callable[[Array, Array], Array] = inner) -> Twofold:
+        """e W eᵀ. The residuals of several outputs can be collinear, and so get twice the precision."""
+        if residuals.shape[-2] == 1:
+            return Twofold.of(self.products((residuals, residuals), by=by)[0])
+        return twofold.scatter(residuals.mT, self.weights, self.over)
+
+    def piece(self, take: Take, fresh: Array) -> "Design":
         return self._replace(
             features=jnp.where(fresh[:, None], take(self.features, -2), 0),
             targets=jnp.where(fresh[:, None], take(self.targets, -2), 0),
@@ -102,12 +110,12 @@ def coefficients(root: Array, projection: Array) -> Array:
     return linalg.solve(revived(root).mT, projection, transpose=True)
 
 
-def absorb(factor: Factor, design: Design, gram: Array | None = None) -> tuple[Factor, Array]:
+def absorb(factor: Factor, design: Design, gram: Array | None = None) -> tuple[Factor, Twofold]:
     """The factor with these rows added, and what they add to E. Pass XᵀWX as `gram` if it is at hand."""
     return (_absorb if design.runs is not None else _absorb_batches)(*lax.stop_gradient((factor, design, gram)))
 
 
-def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor, Array]:
+def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor, Twofold]:
     if not factor.root.size or (design.runs is None and design.features.shape[-2] <= 2):
         return reflect(factor, design)
     if (
@@ -125,7 +133,7 @@ def _absorb(factor: Factor, design: Design, gram: Array | None) -> tuple[Factor,
 _absorb_batches = batch_kernel(Factor._make([2] * 4), Design(2, 2, 1, 1, 1, 1, 1, 0, None), 2, scratch=1)(_absorb)
 
 
-def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callable[[], tuple[Factor, Array]], Array]:
+def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callable[[], tuple[Factor, Twofold]], Array]:
     """The rest of the solution by the normal equations, and whether each member would be accurate."""
     old_root, old_projection = factor.root, factor.projection
 
@@ -149,36 +157,38 @@ def _by_gram(factor: Factor, design: Design, gram: Array | None) -> tuple[Callab
     # Rows that are a small step for the factor need its rounding error kept.
     accurate &= (64 * linalg.diagonal(xx) >= scale).any(-1) | (linalg.diagonal(xx) == 0).all(-1)
 
-    def finish() -> tuple[Factor, Array]:
+    def finish() -> tuple[Factor, Twofold]:
         projection = linalg.solve(lower, xy + linalg.gram(old_root, old_projection))
         total = yy + linalg.gram(old_projection, old_projection)
         residual = total - linalg.gram(projection, projection)
+        # No rows change nothing, not even by rounding.
+        idle = (linalg.diagonal(xx) == 0).all(-1)[..., None, None]
+        unless_idle = lambda old, new: jax.tree.map(lambda a, b: jnp.where(idle, a, b), old, new)
 
-        def refine() -> tuple[Array, Array]:
+        def refine() -> tuple[Array, Twofold]:
             """A close fit cancels in that difference, so form the residuals, and correct the solution with them."""
             w = linalg.solve(lower, projection, transpose=True)
 
-            def products(part: Design) -> list[Array]:
+            def products(part: Design) -> tuple[Array, Twofold]:
                 x, y = part.columns()
                 e = y - linalg.matmul(x.mT, part.over.spread(w, 2)).mT
-                return part.products((x, e), (e, e), by=kernel_inner)
+                return part.products((x, e), by=kernel_inner)[0], part.scatter(e, kernel_inner)
 
             (xe, ee), e = design.summed(products), old_projection - linalg.matmul(old_root, w)
             step = linalg.solve(lower, xe + linalg.gram(old_root, e))
-            squares = ee + linalg.gram(e, e) - linalg.gram(step, step)
-            return linalg.gram(lower, w) + step, _above_rounding(squares, linalg.diagonal(yy))
+            squares = ee.plus(_scatter(e)).plus((-linalg.gram(step, step), 0.0))
+            return linalg.gram(lower, w) + step, unless_idle(ee, _above_rounding(squares, linalg.diagonal(yy)))
 
         # The evidence multiplies the residual's relative error by the number of rows.
         rows = design.features.shape[-2] * (
             1 if design.runs is None else 1 + len(design.runs.owner) // design.runs.number
         )
         close = linalg.diagonal(total) > max(limit * min(2048 / max(rows, 1), 1), 2) * linalg.diagonal(residual)
-        projection, residual = lax.cond(anywhere(close), refine, lambda: (projection, residual))
-        root = lower.mT - linalg.diagonal_matrix(unseen)
-        # No rows change nothing, not even by rounding.
-        idle = (linalg.diagonal(xx) == 0).all(-1)[..., None, None]
-        new = jax.tree.map(lambda old, new: jnp.where(idle, old, new), factor, Factor.of(root, projection))
-        return new, jnp.where(idle, yy, residual)
+        if residual.shape[-1] > 1:
+            close |= twofold.is_nearly_singular(residual, linalg.diagonal(total))
+        quick = lambda: (projection, Twofold.of(unless_idle(yy, residual)))
+        refined, squares = lax.cond(anywhere(close), refine, quick)
+        return unless_idle(factor, Factor.of(lower.mT - linalg.diagonal_matrix(unseen), refined)), squares
 
     return finish, accurate
 
@@ -190,10 +200,13 @@ def _square(root: Array) -> Array:
     return lax.cond(anywhere(jnp.triu(root, 1) != 0), lambda: linalg.gram(root, root), lambda: root**2)
 
 
-def _above_rounding(squares: Array, before: Array) -> Array:
+def _scatter(rows: Array) -> Twofold:
+    return Design(None, rows).scatter(rows.mT, lambda a, b: linalg.gram(a.mT, b.mT))
+
+
+def _above_rounding(squares: Twofold, before: Array) -> Twofold:
     """Residuals that are only the rounding error of the targets are 0."""
-    exact = (linalg.diagonal(squares) <= (2 * epsilon(squares)) ** 2 * before) & (before >= 0)
-    return jnp.where(exact[..., None] | exact[..., None, :], 0, squares)
+    return squares.without((linalg.diagonal(squares.high) <= (2 * epsilon(before)) ** 2 * before) & (before >= 0))
 
 
 def _suits_lapack(factor: Factor, design: Design) -> bool:
@@ -204,39 +217,39 @@ def _suits_lapack(factor: Factor, design: Design) -> bool:
     return single and x.shape[-2] >= 96 and x.shape[-2] <= 32 * x.shape[-1] <= 1024 * x.shape[-2]
 
 
-def _by_lapack(factor: Factor, design: Design) -> tuple[Factor, Array]:
+def _by_lapack(factor: Factor, design: Design) -> tuple[Factor, Twofold]:
     """One QR decomposition of everything. It cannot tell dead pivots, so if any are in doubt, `reflect` takes over."""
     q, columns = factor.root.shape[-1], jnp.concatenate(design.columns(), -2)
     rows = (columns if design.weights is None else weigh(columns, jnp.sqrt(design.weights))).mT
     whole = jnp.linalg.qr(jnp.concatenate([rows, jnp.concatenate(factor[:2], -1)], -2), mode="r")
     top, rest = whole[..., :q, :] * jnp.sign(linalg.diagonal(whole))[..., :q, None], whole[..., q:, q:]
     clear = linalg.diagonal(top) ** 2 > epsilon(top) * (top[..., :q] ** 2).sum(-2)
-    residual = _above_rounding(linalg.gram(rest, rest), (rows[..., q:] ** 2).sum(-2))
+    residual = _above_rounding(_scatter(rest), (rows[..., q:] ** 2).sum(-2))
     quick, exact = (Factor.of(top[..., :q], top[..., q:]), residual), jax.jit(lambda: reflect(factor, design))
     large_step = (64 * (rows[..., :q] ** 2).sum(-2) >= (factor.root**2).sum(-2)).any()
     return lax.cond((clear | ~is_dead(factor.root)).all() & large_step, lambda: like(quick, exact.eval_shape()), exact)
 
 
-def reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
+def reflect(factor: Factor, design: Design) -> tuple[Factor, Twofold]:
     """`absorb` by Householder reflections, in O(n q²). Negative weights take rows out."""
     if design.runs is not None or (size := piece_rows(design.features)) is None:
         return _reflect(factor, design)
 
-    def step(state: tuple[Factor, Array], take: Callable[[Array, int], Array], fresh: Array) -> tuple[Factor, Array]:
+    def step(state: tuple[Factor, Twofold], take: Take, fresh: Array) -> tuple[Factor, Twofold]:
         factor, residual = _reflect(state[0], design.piece(take, fresh))
-        return factor, state[1] + residual
+        return factor, state[1].plus(residual)
 
-    return fold_rows(step, (factor, jnp.zeros((), factor.root.dtype)), design.features.shape[-2], size)
+    return fold_rows(step, (factor, Twofold.of(jnp.zeros((), factor.root.dtype))), design.features.shape[-2], size)
 
 
-def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
+def _reflect(factor: Factor, design: Design) -> tuple[Factor, Twofold]:
     (x, y), over = design.columns(), design.over
     weights = jnp.broadcast_to(1.0, x.shape[-1:]).astype(x.dtype) if design.weights is None else design.weights
     weights = jnp.broadcast_to(weights, (*weights.shape[:-1], x.shape[-1]))
     dot = lambda columns, weighted: over.total((columns * weighted[..., None, :]).sum(-1), 1)
     index = jnp.arange(x.shape[-2])
     if not len(index):
-        return factor, design.products((y, y))[0]
+        return factor, design.scatter(y)
 
     # What is left of a column below this is rounding error, of the arithmetic or of data far from its centre.
     noise = (16 * epsilon(x)) ** 2 * (dot(x * x, jnp.abs(weights)) + (factor.root**2).sum(-2))
@@ -275,6 +288,5 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Array]:
     rows = index, jax.tree.map(lambda matrix: jnp.moveaxis(matrix, -2, 0), factor)
     (_, left, unused_rows, _), after = scan(eliminate, (x, y, unused_rows, noise), rows)
     factor = jax.tree.map(lambda rows: jnp.moveaxis(rows, 0, -2), after)
-    (residual,) = design.products((left, left))
-    residual = jnp.where(expand(unused_rows > 0, 2), residual, 0 * residual)  # a row that makes a pivot fits exactly
+    residual = design.scatter(left).without(unused_rows[..., None] <= 0)  # a row that makes a pivot fits exactly
     return factor, _above_rounding(residual, dot(y * y, weights))

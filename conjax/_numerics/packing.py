@@ -57,6 +57,16 @@ class Alone(NamedTuple):
         return values
 
 
+class AsOne(NamedTuple):
+    """The `Runs` in which all items have one owner, which gets no axis."""
+
+    def total(self, values: Array, event_axes: int) -> Array:
+        return values.sum(-1 - event_axes)
+
+    def spread(self, values: Array, event_axes: int) -> Array:
+        return jnp.expand_dims(values, -1 - event_axes)
+
+
 def ranks_in_groups(ids: Array, number: int) -> tuple[Array, Array]:
     """For each row, how many earlier ones are in its group; and the size of each group."""
     if not on_one_cpu() or not len(ids):

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics import linalg, written_out
+from conjax._numerics import linalg, twofold, written_out
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu
 from conjax._numerics.packing import Alone, Packing, Runs
 from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, fused_sums
 from conjax._numerics.transforms import with_derivative_of
+from conjax._numerics.twofold import Twofold
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -50,7 +51,9 @@ def piece_rows(x: Array) -> int | None:
 def sum_over_pieces(terms: Callable[[Take, Array], Any], n: int, size: int) -> Any:
     """Add up `terms(take, fresh)` over pieces of the rows; see `fold_rows`."""
     shapes = jax.eval_shape(lambda: terms(lambda a, axis: lax.slice_in_dim(a, 0, 1, axis=axis), jnp.ones(1, bool)))
-    add = lambda total, take, fresh: jax.tree.map(jnp.add, total, terms(take, fresh))
+    is_twofold = lambda node: isinstance(node, Twofold)
+    plus = lambda total, part: total.plus(part) if is_twofold(total) else total + part
+    add = lambda total, take, fresh: jax.tree.map(plus, total, terms(take, fresh), is_leaf=is_twofold)
     return fold_rows(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), n, size)
 
 
@@ -158,3 +161,14 @@ def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> 
     centre = centre_of(x, weights, packing.runs)
     first, second = with_derivative_of(_sums)(_tuned_sums)(x, weights, packing.runs.spread(centre, 1))
     return centre, packing.runs.total(first, 1), packing.runs.total(second, 2)
+
+
+def exact_scatter(x: Array, weights: Array | None, mean: Twofold, over: Whole | Grouped) -> Twofold:
+    """Σ w (x − mean)(x − mean)ᵀ in twice the precision, for its value alone."""
+    centred = (x - over.at_rows(mean.high, 1)) - over.at_rows(mean.low, 1)
+    if isinstance(over, Whole):
+        return twofold.scatter(centred, weights, Alone())
+    packing = Packing.of(over.ids, over.number, x.shape[-1])
+    return twofold.scatter(
+        packing.pack(centred, 1), None if weights is None else packing.pack(weights, 0), packing.runs
+    )

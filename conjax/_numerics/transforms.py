@@ -114,3 +114,10 @@ def anywhere(flags: Array) -> Array:
     True must choose a method that is always right. Sharded flags get it unasked, as agreeing would take communication.
     """
     return _anywhere(lax.stop_gradient(flags))
+
+
+def zero_unless(flags: Array, correction: Callable[[], Array]) -> Array:
+    """`correction()` for every member if any of the `flags` is set, and otherwise zeros, at no cost."""
+    traced = jax.jit(correction)
+    kind = traced.eval_shape()
+    return lax.cond(anywhere(flags), traced, lambda: like(jnp.zeros((), kind.dtype), kind))

@@ -4,21 +4,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics import linalg
+from conjax._numerics import linalg, twofold
 from conjax._numerics.elementary import accumulate, accumulate_product, divide, epsilon, expand, log1p, total
 from conjax._numerics.gamma import log_gamma_mixture
 from conjax._numerics.transforms import anywhere, loop
+from conjax._numerics.twofold import Twofold, is_delicate
+
+
+def quick_cholesky(large: Array, small: Array) -> tuple[Array, Array]:
+    """The Cholesky factor of the rounded sum, and which of its pivots are delicate."""
+    root = linalg.cholesky(large + small)
+    return root, is_delicate(root, linalg.diagonal(large) + linalg.diagonal(small))
 
 
 @jax.custom_jvp
 def cholesky_of_sum(large: Array, small: Array, low: Array) -> Array:
     """The Cholesky factor of a sum, whose small directions survive even if rounding the sum would lose them.
 
-    A prior mean far from the data puts such a spike in a Wishart's scale. `low` is the rounding error of `large`.
+    Collinear data makes such a sum, and so does a prior mean far from the data. `low` is the terms' rounding error.
     """
-    quick = linalg.cholesky(large + small)
-    clear = linalg.diagonal(quick) ** 2 > epsilon(quick) ** 0.35 * (linalg.diagonal(large) + linalg.diagonal(small))
-    return lax.cond(anywhere(~clear), lambda: _compensated_cholesky(large, small, low), lambda: quick)
+    quick, delicate = quick_cholesky(large, small)
+    return lax.cond(anywhere(delicate), lambda: _compensated_cholesky(large, small, low), lambda: quick)
 
 
 @cholesky_of_sum.defjvp
@@ -44,20 +50,11 @@ def _compensated_cholesky(large: Array, small: Array, low: Array) -> Array:
     return loop(len(index), eliminate, (*accumulate(high, dropped, low), jnp.zeros_like(high)))[2]
 
 
-def add_spike(
-    matrix: tuple[Array, Array], scatter: Array, weight: Array, gap: Array, summed: Array
-) -> tuple[Array, Array]:
-    """matrix + scatter + w g gᵀ, with its rounding error. A spike that dwarfs the `summed` scatters is exact."""
-    plain = lambda: accumulate(*matrix, scatter + expand(weight, 2) * linalg.outer(gap, gap))
-
-    def exact() -> tuple[Array, Array]:
-        fixed = lax.stop_gradient(weight)  # its root has no derivative at 0
-        spike = jnp.sqrt(fixed)[..., None] * gap
-        high, low = accumulate(matrix[0], 0.0, scatter + expand(weight - fixed, 2) * linalg.outer(gap, gap))
-        return accumulate_product(high, low + matrix[1], spike[..., None], spike[..., None, :])
-
-    dwarfs = weight[..., None] * gap**2 > 8 * summed
-    return lax.cond(anywhere(dwarfs), exact, plain)
+def add_spike(matrix: Twofold, scatter: Twofold, weight: Array, gap: Array, summed: Array) -> Twofold:
+    """matrix + scatter + w g gᵀ. It is exact if the scatter is, or if the spike dwarfs the `summed` scatters."""
+    plain = lambda: Twofold(*accumulate(*matrix, scatter.high + expand(weight, 2) * linalg.outer(gap, gap)))
+    needed = anywhere(weight[..., None] * gap**2 > 8 * summed) | anywhere(linalg.diagonal(scatter.low) != 0)
+    return lax.cond(needed, lambda: matrix.plus(scatter).plus_outer(weight, gap), plain)
 
 
 def is_resolved(root: Array, diagonal: Array, summed: Array) -> Array:
@@ -67,19 +64,21 @@ def is_resolved(root: Array, diagonal: Array, summed: Array) -> Array:
 
 
 def log_wishart_mixture(
-    df: Array, scale: tuple[Array, Array], count: Array, scatter: Array, spike: tuple[Array, Array] | None = None
+    df: Array, scale: Twofold, count: Array, squares: Twofold, spike: tuple[Array, Array] | None = None
 ) -> Array:
     """ln E[|Λ|^(count/2) exp(−tr(Λ S)/2)] for Λ ~ Wishart(df, scale⁻¹), as one gamma mixture per Cholesky pivot.
 
-    `scale` comes with its rounding error. S is `scatter`, plus w g gᵀ for a `spike` (w, g), which is kept apart as it
-    can swamp the rest. The result is NaN if the rounding error of `scatter` would decide it.
+    S is `squares`, plus w g gᵀ for a `spike` (w, g), which is kept apart as it can swamp the rest. The result is NaN if
+    rounding `squares` would lose a direction.
     """
-    before, after = (cholesky_of_sum(scale[0], added, scale[1]) for added in (jnp.zeros_like(scale[0]), scatter))
+    scatter, diagonal = squares.high, linalg.diagonal(scale.high)
+    before = cholesky_of_sum(scale.high, jnp.zeros_like(scale.high), scale.low)
+    after = cholesky_of_sum(scale.high, scatter, scale.low + squares.low)
     pivots, grown = linalg.diagonal(before) ** 2, linalg.diagonal(after) ** 2
-    grown *= jnp.where(is_resolved(after, linalg.diagonal(scale[0]), linalg.diagonal(scatter)), 1.0, jnp.nan)[..., None]
+    grown *= jnp.where(is_resolved(after, diagonal, linalg.diagonal(scatter)), 1.0, jnp.nan)[..., None]
 
     def exact_growth() -> Array:
-        relative = linalg.whiten(before, scatter)
+        relative = twofold.whiten(before, squares, is_delicate(before, diagonal))
         coupling = jnp.tril(linalg.cholesky(linalg.identity_like(relative) + relative), -1)
         return pivots * (linalg.diagonal(relative) - total(coupling**2))
 

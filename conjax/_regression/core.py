@@ -20,6 +20,7 @@ from conjax._numerics import linalg
 from conjax._numerics.elementary import LOG_2PI, divide, expand
 from conjax._numerics.least_squares import Design, Factor, absorb, coefficients, is_dead, revived
 from conjax._numerics.least_squares_derivative import differentiable
+from conjax._numerics.twofold import Twofold
 from conjax._regression import construction, forecasts, parameters, sequential, starts
 from conjax._statistics.base import Statistics
 from conjax._statistics.regression import Centred, Observations, RegressionMoments
@@ -52,7 +53,7 @@ class Step(NamedTuple):
 
     posterior: Any
     count: Array  # type: ignore[assignment]  # the rows, less those spent on flat coefficients
-    squares: Array  # (k, k): the added residual scatter
+    squares: Twofold  # (k, k): the added residual scatter
     log_shrinkage: Array  # ½ ln(|Λ'| / |Λ|)
 
 
@@ -211,8 +212,10 @@ class Regression(RegressionModel, Family):
         designs = [design._replace(included=included) for design in data.rows(centre, weight)]
 
         factor, squares = absorb(factor, designs[0]._replace(judges_rank=jnp.array(True)))
-        new_root, projection, squares = differentiable(factor.root, factor.projection, squares, prior_rows, *designs)
-        squares += data.residual * (1.0 if weight is None else expand(weight, 2))
+        new_root, projection, high = differentiable(factor.root, factor.projection, squares.high, prior_rows, *designs)
+        squares = squares._replace(high=high)
+        if data.moments is not None:
+            squares = squares.plus(data.residual if weight is None else data.residual.times(weight))
         count = data.count - (self._exempt() & is_dead(root) & ~is_dead(new_root)).sum(-1).astype(root.dtype)
         posterior = self._with(**moved, _updated=jnp.ones_like(self._updated))._learn_noise(count, squares)
         posterior = posterior._with_pairs(
@@ -247,9 +250,9 @@ class Regression(RegressionModel, Family):
         return step.posterior._spoil(finite), spoil(evidence, finite & ranked & noisy)
 
     def _assemble_evidence(
-        self, rows: Array, log_variance: Array, count: Array, squares: Array, log_shrinkage: Array
+        self, rows: Array, log_variance: Array, count: Array, squares: Twofold, log_shrinkage: Array
     ) -> Array:
-        outputs = squares.shape[-1]
+        outputs = squares.high.shape[-1]
         return self._noise_evidence(rows, count, squares) - outputs * (
             log_shrinkage + (count * LOG_2PI + log_variance) / 2
         )
@@ -290,7 +293,7 @@ class Regression(RegressionModel, Family):
         """A factor on the weight of every row."""
         return None
 
-    def _learn_noise(self, count: Array, squares: Array) -> Self:
+    def _learn_noise(self, count: Array, squares: Twofold) -> Self:
         return self
 
     def _noise_is_proper(self) -> Array:
@@ -299,7 +302,7 @@ class Regression(RegressionModel, Family):
     def _noise_has_evidence(self) -> Array:
         return self._noise_is_proper()
 
-    def _noise_evidence(self, rows: Array, count: Array, squares: Array) -> Array:
+    def _noise_evidence(self, rows: Array, count: Array, squares: Twofold) -> Array:
         raise NotImplementedError
 
     def _noise_leverage(self, residuals: Array) -> Array:
@@ -342,7 +345,7 @@ class RatioRegression(Regression):
 
 
 def _require_finite(step: Step) -> Array:
-    finite = jnp.isfinite(step.squares).all((-2, -1)) & jnp.isfinite(step.log_shrinkage + step.count)
+    finite = jnp.isfinite(step.squares.high).all((-2, -1)) & jnp.isfinite(step.log_shrinkage + step.count)
     return require(finite, NOT_FINITE)
 
 

@@ -115,5 +115,5 @@ def _joint(family: Any, x: Array, variance: Array) -> Any:
     start = linalg.diagonal_matrix(jnp.broadcast_to(jnp.sqrt(noise), (*noise.shape[:-1], x.shape[-2])))
     designs = Design(start, start[..., :1] * 0), Design(whitened, whitened[..., :1] * 0)
     factor, residual = absorb(Factor.of(*designs[0][:2]), designs[1])
-    root = differentiable(factor.root, factor.projection, residual, *designs)[0]
+    root = differentiable(factor.root, factor.projection, residual.high, *designs)[0]
     return family._vector(mean, root.mT, upper=False)._spoil(family._require_proper())

@@ -10,6 +10,7 @@ from conjax._distributions.multivariate import MultivariateNormal
 from conjax._distributions.normal import Normal
 from conjax._families.parameters import Coefficients
 from conjax._numerics.elementary import deviation, divide, log
+from conjax._numerics.twofold import Twofold
 from conjax._regression.construction import build
 from conjax._regression.core import Regression
 
@@ -56,8 +57,8 @@ class NormalRegression(Regression):
     def _noise_weight(self) -> Array:
         return divide(1.0, self.noise_variance)
 
-    def _noise_evidence(self, rows: Array, count: Array, squares: Array) -> Array:
-        return -(rows * log(self.noise_variance) + squares[..., 0, 0]) / 2
+    def _noise_evidence(self, rows: Array, count: Array, squares: Twofold) -> Array:
+        return -(rows * log(self.noise_variance) + squares.high[..., 0, 0]) / 2
 
     def _scalar(self, mean: Array, variance: Array) -> Normal:
         return Normal._make(mean[..., 0], deviation(variance))

@@ -15,6 +15,7 @@ from conjax._families.gamma_precision import require_shape
 from conjax._families.parameters import CoefficientsAndVariance
 from conjax._numerics.elementary import deviation, divide, expand, log, ratio
 from conjax._numerics.gamma import log_gamma_mixture
+from conjax._numerics.twofold import Twofold
 from conjax._regression.construction import build
 from conjax._regression.core import RatioRegression
 
@@ -55,8 +56,8 @@ class NormalInverseGammaRegression(RatioRegression):
     def _noise_start(self, covariance: Array, strength: float) -> dict[str, Array]:
         return {"alpha": jnp.array(strength), "beta": covariance[0, 0]}
 
-    def _learn_noise(self, count: Array, squares: Array) -> Self:
-        return self._plus(alpha=count / 2, beta=squares[..., 0, 0] / 2)
+    def _learn_noise(self, count: Array, squares: Twofold) -> Self:
+        return self._plus(alpha=count / 2, beta=squares.high[..., 0, 0] / 2)
 
     def _noise_is_proper(self) -> Array:
         return (self.alpha > 0) & (self.beta > 0)
@@ -70,8 +71,8 @@ class NormalInverseGammaRegression(RatioRegression):
     def _noise_has_evidence(self) -> Array:
         return self._noise_is_proper() | self._is_scale_free()
 
-    def _noise_evidence(self, rows: Array, count: Array, squares: Array) -> Array:
-        free, power, decay = self._is_scale_free(), count / 2, squares[..., 0, 0] / 2
+    def _noise_evidence(self, rows: Array, count: Array, squares: Twofold) -> Array:
+        free, power, decay = self._is_scale_free(), count / 2, squares.high[..., 0, 0] / 2
         proper = log_gamma_mixture(jnp.where(free, 1, self.alpha), jnp.where(free, 1, self.beta), power, decay)
         power, decay = (jnp.where(free & (rows != 0), v, 1) for v in (power, decay))
         return jnp.where(free, jnp.where(rows == 0, 0, lax.lgamma(power) - power * log(decay)), proper)

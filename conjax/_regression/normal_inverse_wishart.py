@@ -14,6 +14,7 @@ from conjax._families.normal_wishart import require_df, require_resolved
 from conjax._families.parameters import CoefficientsAndCovariance
 from conjax._numerics import linalg
 from conjax._numerics.elementary import divide, expand
+from conjax._numerics.twofold import Twofold
 from conjax._numerics.wishart import log_wishart_mixture
 from conjax._regression.construction import build
 from conjax._regression.core import RatioRegression
@@ -57,13 +58,13 @@ class NormalInverseWishartRegression(RatioRegression):
         df = len(covariance) - 1 + 2 * strength
         return {"df": jnp.array(df), "scale": covariance * 2 * strength / df}
 
-    def _learn_noise(self, count: Array, squares: Array) -> Self:
-        return self._plus(df=count, scale=linalg.symmetrize(squares))
+    def _learn_noise(self, count: Array, squares: Twofold) -> Self:
+        return self._plus(df=count)._with_pairs(scale=self._pair("scale").plus(squares.symmetric()))
 
     def _noise_is_proper(self) -> Array:
         return (self.df > self.scale.shape[-1] - 1) & linalg.is_definite(self.scale)
 
-    def _noise_evidence(self, rows: Array, count: Array, squares: Array) -> Array:
+    def _noise_evidence(self, rows: Array, count: Array, squares: Twofold) -> Array:
         return require_resolved(log_wishart_mixture(self.df, self._pair("scale"), count, squares))
 
     def _noise_leverage(self, residuals: Array) -> Array:

@@ -36,7 +36,7 @@ def maximize(problem: Problem, noise: Any, max_steps: int, start: Array | None =
 
     def evaluate(variance: Array) -> _Point:
         prior = Factor.of(linalg.diagonal_matrix(lax.rsqrt(variance)), jnp.zeros((p, 1), dtype))
-        factor, squares = absorb(prior, Design(columns.mT, problem.targets[:, None]), gram)
+        factor, added = absorb(prior, Design(columns.mT, problem.targets[:, None]), gram)
         inverse = linalg.inverse_root(factor.root.mT)
         mean, spread = linalg.matvec(inverse.mT, factor.projection[:, 0]), (inverse**2).sum(0)
         # γ = 1 − spread / variance = u / (1 + u). For a pruned column that cancels, so expand the small side.
@@ -45,7 +45,7 @@ def maximize(problem: Problem, noise: Any, max_steps: int, start: Array | None =
         pivots = linalg.diagonal(factor.root) ** 2
         gamma = jnp.where(spread > variance / 2, (1 - coupling) / pivots - later / variance, 1 - spread / variance)
         gamma = jnp.where(used, jnp.maximum(gamma, epsilon(sizes) ** 2 * jnp.minimum(variance, 1)), 1)
-        squares = problem.residual + squares[0, 0]
+        squares = problem.residual + added.high[0, 0]
         evidence = lambda squares: problem.log_evidence(noise, squares, jnp.log(pivots * variance).sum() / 2)
         value, slope = jax.value_and_grad(evidence)(squares)  # the slope is minus half the noise precision
         return _Point(variance, value, gamma * variance / spread, -2 * slope * mean**2 / (gamma * spread))

@@ -13,6 +13,7 @@ from conjax._numerics.elementary import expand, is_double
 from conjax._numerics.kernels import window
 from conjax._numerics.running import Running
 from conjax._numerics.transforms import anywhere, like, scan, unless_differentiated, with_derivative_of
+from conjax._numerics.twofold import Twofold
 from conjax._regression.forecasts import moments, noise_at_rows, noise_in_units, predict
 from conjax._statistics.regression import Observations
 from conjax._statistics.rows import Rows
@@ -43,7 +44,7 @@ def leave_one_out(prior: Any, rows: Rows) -> Any:
     slack = 1 - precision * (variance + noise._noise_leverage(residual))
     weight, precision = (jnp.where(is_fragile(slack), 0, w) for w in (weight, precision))
     lean = precision / (1 - precision * variance)
-    rest = noise._learn_noise(-weight, -expand(lean, 2) * linalg.outer(residual, residual))
+    rest = noise._learn_noise(-weight, Twofold.of(-expand(lean, 2) * linalg.outer(residual, residual)))
     spread = variance * (1 + lean * variance) + noise_in_units(noise, rows.noise_multiple)
     quick = rest._scalar(mean - (lean * variance)[..., None] * residual, spread)
     quick = quick._blanked(at_rows(proper, rows) & rest._noise_is_proper())
@@ -165,7 +166,9 @@ def _by_blocks(prior: Any, rows: Rows, features: Array, variance: Array) -> Any:
             root, gains, spread = factors(found, kernel, covariance, scales, own)
             surprises = linalg.solve(root, scales[..., None] * (_targets(block) - mean))
             earlier = lambda terms, axes: over.previous(over.totals(terms, axes), axes)
-            learned = noise._learn_noise(earlier(weights, 0), earlier(linalg.outer(surprises, surprises), 2))
+            learned = noise._learn_noise(
+                earlier(weights, 0), Twofold.of(earlier(linalg.outer(surprises, surprises), 2))
+            )
             prediction = learned._scalar(mean + linalg.matmul(gains, surprises), spread)
             return family._update(Observations.of(block)), prediction._blanked(learned._noise_is_proper())._full()
 

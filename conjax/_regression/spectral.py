@@ -9,6 +9,7 @@ from jax import Array, lax
 from conjax._numerics import linalg
 from conjax._numerics.elementary import divide, epsilon, expand, log, log1p, ratio
 from conjax._numerics.transforms import loop
+from conjax._numerics.twofold import Twofold
 from conjax._statistics.regression import Observations
 
 
@@ -25,7 +26,7 @@ class Problem(NamedTuple):
         """Up to a constant, from the penalised sum of squares and ½ ln(|Λ'| / |Λ|), both relative to the noise."""
         if (weight := noise._noise_weight()) is not None:
             squares, log_shrinkage = squares * weight, log_shrinkage + self.flat * log(weight) / 2
-        return noise._noise_evidence(self.rows, self.rows - self.flat, expand(squares, 2)) - log_shrinkage
+        return noise._noise_evidence(self.rows, self.rows - self.flat, Twofold.of(expand(squares, 2))) - log_shrinkage
 
 
 def penalised(data: Observations, fit_intercept: bool, flat: np.ndarray, include: Array | None) -> Problem:

@@ -30,7 +30,7 @@ def noise_covariance(data: Observations) -> Array:
     """That of the least-squares residuals or, failing those, a share of the targets'."""
     (design, *_), (p, k) = data.rows(data.mean()), data.sizes
     targets = design.columns()[1]
-    residual = _batch_mean(data.residual * jnp.ones((k, k), targets.dtype), 2)
+    residual = _batch_mean(data.residual.high * jnp.ones((k, k), targets.dtype), 2)
     within = ratio(residual, jnp.maximum(data.count - p - 1, 0).mean())
     total = ratio(residual + _batch_mean(design.products((targets, targets))[0], 2), data.count.mean())
     return _definite(jnp.where((linalg.diagonal(within) > 0).all(), within, total / 4), 1e-2)

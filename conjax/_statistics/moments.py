@@ -1,6 +1,7 @@
 """The count, mean and scatter of scalar or vector observations."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from conjax._core.checks import checked, require, spoil
 from conjax._core.domains import NON_NEGATIVE, REAL, SCATTER
 from conjax._core.inputs import Input, as_array, as_data, promote
 from conjax._core.tree import Leaf, broadcast_batches, field, private
-from conjax._numerics import linalg
+from conjax._numerics import linalg, twofold
 from conjax._numerics.elementary import accumulate, epsilon, expand, log, ratio
-from conjax._numerics.products import centred_products, is_narrow
+from conjax._numerics.packing import Alone
+from conjax._numerics.products import centred_products, exact_scatter, is_narrow
 from conjax._numerics.running import Running
 from conjax._numerics.sums import centre_values, centre_weights
-from conjax._numerics.transforms import derivative_only
+from conjax._numerics.transforms import derivative_only, zero_unless
+from conjax._numerics.twofold import Twofold
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
@@ -127,16 +130,21 @@ class _Centred(Statistics):
 
     def _merge(self, other: Self) -> Self:
         merged = self._plus(**{name: sum(other._pair(name)) for name in ("count", "_weight", "_log_variance")})
-        per_weight = ratio(1.0, merged._weight)
-        empty = merged._weight == 0
-        (high, low), scatter = other._pull(self._pair("mean"), *shares(self._weight, merged._weight))
-        moment = expand(other._weight, self._axes) * other._gap(self._pair("mean")) + other._first
+        (keep, per_weight), empty = shares(self._weight, merged._weight), merged._weight == 0
+        (high, low), gap = other._pull(self._pair("mean"), keep, per_weight)[0], other._gap(self._pair("mean"))
+        moment = expand(other._weight, self._axes) * gap + other._first
         own = expand(per_weight, self._axes) * self._first
-        return (
-            merged._plus(scatter=scatter - self._outer(own, 2 * moment + self._first))
-            ._with_pairs(mean=(high + own, low))
-            ._with(_first=jnp.where(expand(empty, self._axes), self._first + moment, 0), _peak=self._peak + other._peak)
+        within = other._within(gap, expand(keep, self._axes), expand(per_weight, self._axes))
+        within -= self._outer(own, 2 * moment + self._first)
+        scatter = self._scatter_plus(other._pair("scatter")._replace(high=within), keep * other._weight, gap)
+        first = jnp.where(expand(empty, self._axes), self._first + moment, 0)
+        return merged._with_pairs(mean=(high + own, low), scatter=scatter)._with(
+            _first=first, _peak=self._peak + other._peak
         )
+
+    def _scatter_plus(self, within: Twofold, weight: Array, gap: Array) -> Pair:
+        """This scatter, plus another, plus that of the gap between their means."""
+        return accumulate(*self._pair("scatter"), within.high + weight * gap * gap)
 
     def _remove(self, other: Self) -> tuple[Self, Array]:
         left = self._merge(other._discount(jnp.array(-1, self.count.dtype)))
@@ -154,7 +162,8 @@ class _Centred(Statistics):
         ok = self._all(tied | survives(squares, peak)) & survives(left._weight, self._weight / 16) & (left.count > 0)
         if self._axes:
             ok &= linalg.is_semidefinite(left.scatter + linalg.diagonal_matrix(2 * rounding))
-        left = left._with(scatter=self._zeroed(left.scatter, tied), _peak=peak)
+        high, low = (self._zeroed(part, tied) for part in left._pair("scatter"))
+        left = left._with_pairs(scatter=(high, low))._with(_peak=peak)
 
         empty, gap = vanishes(left.count, self.count), self._gap(other._pair("mean"))
         mismatch = jnp.abs(self._squares(self.scatter - other.scatter)) + expand(self._weight, self._axes) * gap**2
@@ -270,5 +279,44 @@ class VectorMoments(_Centred):
         return min(2 * rows.data[0].shape[-1] / rows.n, 1) if is_narrow(rows.data[0]) else 1
 
     @classmethod
-    def _of(cls, rows: Rows) -> Self:
-        return cls._from_sums(rows, *centred_products(rows.data[0], rows.precision, rows.over()))
+    def _of(cls, rows: Rows, delicate: Callable[[Array], Array] = twofold.is_nearly_singular) -> Self:
+        """`delicate(scatter)` says whether its rounding error matters, which it takes another pass to find."""
+        (x,), over = rows.data, rows.over()
+        self = cls._from_sums(rows, *centred_products(x, rows.precision, over))
+        if rows.n < 2:
+            return self
+        x, weights, mean, scatter = lax.stop_gradient((x, rows.precision, self._pair("mean"), self.scatter))
+        error = lambda: exact_scatter(x, weights, mean, over).beyond(scatter)
+        few = 8 * rows.n <= x.shape[-1]  # that pass then costs less than a factorisation
+        return self._with_error(error() if few else zero_unless(delicate(scatter), error))
+
+    def _scatter_plus(self, within: Twofold, weight: Array, gap: Array) -> Pair:
+        return self._pair("scatter").plus(within).plus_outer(weight, gap)
+
+    def _discount(self, factor: Array) -> Self:
+        return super()._discount(factor)._with_pairs(scatter=self._pair("scatter").times(factor))
+
+    def _pool(self) -> Self:
+        pooled = super()._pool()
+        gaps, weights = jnp.moveaxis(self._gap(pooled._pair("mean")), 0, -2), jnp.moveaxis(self._weight, 0, -1)
+        exact = twofold.scatter(gaps, weights, Alone()).plus(self._pair("scatter").pooled())
+        return pooled._with_error(exact.beyond(pooled.scatter))
+
+    def _running(self, over: Running, delicate: Callable[[Array], Array] | None = None) -> Self:
+        """With `delicate`, as in `_of`: what each step of Welford's recurrence would add is totalled too."""
+        totals = super()._running(over)
+        if delicate is None:
+            return totals
+        rows, so_far = lax.stop_gradient((self, totals))
+
+        def error() -> Array:
+            before = Twofold.of(over.previous(so_far.scatter, 2))
+            gap = rows._gap(Twofold(*(over.previous(part, 1) for part in so_far._pair("mean"))))
+            weight = rows._weight * ratio(over.carried(so_far._weight, 0), so_far._weight)
+            after = (before if over.decay is None else before.times(over.decay)).plus_outer(weight, gap)
+            return over.totals(after.beyond(so_far.scatter), 2)
+
+        return totals._with_error(zero_unless(delicate(so_far.scatter), error))
+
+    def _with_error(self, low: Array) -> Self:
+        return self._with(_scatter_low=self._zeroed(low, linalg.diagonal(self.scatter) == 0))

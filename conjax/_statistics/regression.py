@@ -17,6 +17,7 @@ from conjax._numerics.least_squares_derivative import differentiable
 from conjax._numerics.packing import Packing
 from conjax._numerics.products import centre_of
 from conjax._numerics.sums import centre_weights
+from conjax._numerics.twofold import Twofold
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
@@ -123,9 +124,11 @@ class Observations(NamedTuple):
         return moments._with(centre=moments.centre[..., order], **roots)._observations()
 
     @property
-    def residual(self) -> Array | float:
+    def residual(self) -> Twofold:
         """The part of the targets' scatter that is not in the rows."""
-        return 0.0 if self.moments is None else self.moments.residual
+        return (
+            Twofold.of(jnp.zeros_like(self.count, shape=())) if self.moments is None else self.moments._pair("residual")
+        )
 
     def _compressed(self) -> "RegressionMoments":
         if self.moments is not None:
@@ -160,7 +163,9 @@ class RegressionMoments(Statistics):
 
     def _complete(self) -> Self:
         logs = 0 * self.count if self._log_variance is None else self._log_variance
-        return self._assemble(self._exact(lows=False), self.residual, [], count=self.count, _log_variance=logs)
+        return self._assemble(
+            self._exact(lows=False), Twofold.of(self.residual), [], count=self.count, _log_variance=logs
+        )
 
     def _exact(self, lows: bool = True) -> Centred:
         errors = (self._pair(name)[1] for name in ("root", "projection"))
@@ -181,31 +186,31 @@ class RegressionMoments(Statistics):
         ]
 
     @classmethod
-    def _assemble(cls, exact: Centred, residual: Array, designs: list[Design], **counts: Array) -> Self:
+    def _assemble(cls, exact: Centred, residual: Twofold, designs: list[Design], **counts: Array) -> Self:
         """From values, and the rows that give them their derivatives."""
         root, projection, root_low, projection_low = exact.factor
         squares = (root**2).sum(-2)
         ridge = jnp.where(squares == 0, 2.0**-20, epsilon(root) ** 0.5 * squares)
         lower = linalg.cholesky(linalg.gram(root, root) + linalg.diagonal_matrix(ridge))
-        padded = lower.mT, linalg.solve(lower, linalg.gram(root, projection)), jnp.zeros_like(residual)
+        padded = lower.mT, linalg.solve(lower, linalg.gram(root, projection)), jnp.zeros_like(residual.high)
         padded_root, padded_projection, change = differentiable(*padded, *designs)
         return (
             object.__new__(cls)
-            ._with(centre=exact.features, target_centre=exact.targets, residual=residual + change, **counts)
-            ._with(_peak=jnp.zeros_like(root[..., 0, 1:]), _target_peak=jnp.zeros_like(linalg.diagonal(residual)))
+            ._with(centre=exact.features, target_centre=exact.targets, **counts)
+            ._with(_peak=jnp.zeros_like(root[..., 0, 1:]), _target_peak=jnp.zeros_like(linalg.diagonal(residual.high)))
             ._with(_padded_root=padded_root, _padded_projection=padded_projection)
             ._with_pairs(root=(root, root_low), projection=(projection, projection_low))
+            ._with_pairs(residual=(residual.high + change, residual.low))
         )
 
     @classmethod
     def _absorbing(
-        cls, designs: list[Design], centre: Centre, count: Array, log_variance: Array, residual: Array | float = 0.0
+        cls, designs: list[Design], centre: Centre, count: Array, log_variance: Array, residual: Twofold | None = None
     ) -> Self:
         q, k = centre.features.shape[-1] + 1, centre.targets.shape[-1]
         factor, added = absorb(Factor.of(jnp.zeros((q, q), count.dtype), jnp.zeros((q, k), count.dtype)), designs[0])
-        return cls._assemble(
-            Centred(factor, *centre[:2]), residual + added, designs, count=count, _log_variance=log_variance
-        )
+        residual = added if residual is None else residual.plus(added)
+        return cls._assemble(Centred(factor, *centre[:2]), residual, designs, count=count, _log_variance=log_variance)
 
     def _observations(self) -> Observations:
         return Observations(None, self, self.count, self._log_variance)
@@ -213,11 +218,12 @@ class RegressionMoments(Statistics):
     def _join(self, other: Self, sign: float, centre: Centre) -> Self:
         rows = other._rows(centre, None if sign > 0 else jnp.array(sign, self.count.dtype))
         factor, added = reflect(self._exact().moved(centre), lax.stop_gradient(rows[0]))
-        residual, low = accumulate(*self._pair("residual"), added + sign * other.residual)
+        theirs = other._pair("residual")
+        residual = self._pair("residual").plus(added).plus((sign * theirs.high, sign * theirs.low))
         joined = self._assemble(Centred(factor, *centre[:2]), residual, [self._rows(centre)[1], rows[1]])
         totals = {name: accumulate(*self._pair(name), sign * vars(other)[name]) for name in ("count", "_log_variance")}
         joined = joined._with(_peak=self._peak + other._peak, _target_peak=self._target_peak + other._target_peak)
-        return joined._with_pairs(**totals, residual=(joined.residual, low))
+        return joined._with_pairs(**totals)
 
     def _merge(self, other: Self) -> Self:
         return self._join(other, 1.0, self._observations().mean().blend(other._observations().mean()))
@@ -239,8 +245,8 @@ class RegressionMoments(Statistics):
         )
         ok &= (exact | survives(residual, target_peak)).all(-1)
         ok &= survives(mean.weight, self.root[..., 0, 0] ** 2 / 16) & (left.count > 0)
-        dropped = jnp.where(exact[..., None] | exact[..., None, :], lax.stop_gradient(left.residual), 0)
-        left = left._with(residual=left.residual - dropped, _peak=peak, _target_peak=target_peak)
+        left = left._with_pairs(residual=left._pair("residual").without(exact))
+        left = left._with(_peak=peak, _target_peak=target_peak)
 
         empty, total = (
             vanishes(left.count, self.count),
@@ -255,9 +261,9 @@ class RegressionMoments(Statistics):
         scaled = exact._replace(factor=jax.tree.map(lambda a: scale * a, exact.factor))
         rows = self._rows(Centre(*exact[1:], factor), factor)
         totals = {name: jax.tree.map(lambda a: factor * a, self._pair(name)) for name in ("count", "_log_variance")}
-        faded = self._assemble(scaled, expand(factor, 2) * self.residual, rows)
+        faded = self._assemble(scaled, self._pair("residual").times(factor), rows)
         faded = faded._with(**{name: factor[..., None] * vars(self)[name] for name in ("_peak", "_target_peak")})
-        return faded._with_pairs(**totals, residual=(faded.residual, expand(factor, 2) * self._pair("residual")[1]))
+        return faded._with_pairs(**totals)
 
     def _pool(self) -> Self:
         parts = self._observations().mean()
@@ -269,7 +275,8 @@ class RegressionMoments(Statistics):
             return Design(*(a.reshape(*a.shape[:-3], a.shape[-3] * a.shape[-2], a.shape[-1]) for a in (x, y)))
 
         designs = [stacked(design) for design in self._rows(centre)]
-        return self._absorbing(designs, centre, self.count.sum(0), self._log_variance.sum(0), self.residual.sum(0))
+        residual = self._pair("residual").pooled()
+        return self._absorbing(designs, centre, self.count.sum(0), self._log_variance.sum(0), residual)
 
     def _filled(self) -> Self:
         """What depends on the design alone keeps the design's batch shape."""
