@@ -56,8 +56,7 @@ class _MeanAndMatrix(GaussianFamily):
         return vars(self)[self._arguments()[-1]]
 
     def _root(self) -> Array:
-        high, low = self._pair(self._arguments()[-1])
-        return cholesky_of_sum(high, jnp.zeros_like(high), low)
+        return cholesky_of_sum(self._pair(self._arguments()[-1]))
 
     def _complete(self) -> Self:
         return super()._complete()._with(_summed=jnp.zeros_like(self._psi, shape=self._psi.shape[-1:]))

@@ -148,9 +148,9 @@ def accumulate_product(high: Array, low: ArrayLike, a: Array, b: Array) -> tuple
     return accumulate(high, first + second + low, a_low * b_low)
 
 
-def total(x: Array) -> Array:
-    """The sum over the last axis. A short one is written out, which fuses and is ten times quicker on a CPU."""
-    return functools.reduce(jnp.add, jnp.unstack(x, axis=-1)) if 0 < x.shape[-1] <= 8 else x.sum(-1)
+def total(x: Array, short: int = 8) -> Array:
+    """The sum over the last axis. A `short` one is written out, which fuses and is ten times quicker on a CPU."""
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=-1)) if 0 < x.shape[-1] <= short else x.sum(-1)
 
 
 def expand(x: ArrayLike, axes: int) -> Array:

@@ -132,11 +132,12 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
 def together(tree: Any) -> Any:
     """The same leaves, with those of one shape written by one loop, which works out what they share just once.
 
-    For a CPU, the only loop with several results that XLA has is a reduction. So each value is added to a 0.
+    For a CPU, the only loop with several results that XLA has is a reduction. So each value is added to a 0. Such a
+    loop is not vectorised across a batch with short rows, so those are left alone.
     """
     structure: Any
     leaves, structure = jax.tree.flatten(tree)
-    for shape in dict.fromkeys(leaf.shape for leaf in leaves if leaf.size >= MANY):
+    for shape in dict.fromkeys(leaf.shape for leaf in leaves if leaf.size >= MANY and not _has_short_rows(leaf)):
         places = [i for i, leaf in enumerate(leaves) if leaf.shape == shape]
         if len(places) > 1:
             padded = [jnp.where(jnp.arange(2) == 0, leaves[i][..., None], 0) for i in places]
@@ -145,10 +146,9 @@ def together(tree: Any) -> Any:
     return structure.unflatten(leaves)
 
 
-def sums_in_one_loop(*terms: Array) -> tuple[Array, ...]:
-    """Along the last axis."""
+def sums_in_one_loop(*terms: Array, axis: int = -1) -> tuple[Array, ...]:
     zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
-    return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,))
+    return lax.reduce(terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (axis % terms[0].ndim,))
 
 
 def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -158,6 +158,21 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
         return function(*arrays)
     flat = lambda *arrays: apart(function, *(a.ravel() for a in jnp.broadcast_arrays(*arrays))).reshape(shape)
     return unless_differentiated(flat, function)(*arrays)
+
+
+def _has_short_rows(array: Any) -> bool:
+    """Whether a CPU must vectorise across the members of this batch, as its last axis is too short."""
+    return array.ndim > 1 and array.shape[-1] <= 2 and array.size >= MANY and on_one_cpu()
+
+
+def across_batch(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, for matrices of one shape. XLA vectorises across 2 × 2 ones only if they are flat."""
+    matrices = jax.tree.leaves(jax.eval_shape(function, *args))[0]
+    if not _has_short_rows(matrices):
+        return function(*args)
+    flat = lambda *args: jax.tree.map(lambda matrix: lax.collapse(matrix, -2), function(*args))
+    tuned = lambda *args: jax.tree.map(lambda rows: rows.reshape(matrices.shape), apart(flat, *args))
+    return unless_differentiated(tuned, function)(*args)
 
 
 def map_in_pieces(function: Callable[[Any, Any], Array], shared: Any, members: Any) -> Array:

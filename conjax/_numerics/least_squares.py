@@ -89,10 +89,10 @@ class Design(NamedTuple):
         )
 
     def summed(self, terms: Callable[["Design"], Any]) -> Any:
-        """`terms(self)`, which add over rows. A tall design that would be copied is taken in pieces."""
+        """`terms(self)`, which add over rows. A tall design goes in pieces, unless one product can read it whole."""
         copied = self.lead is not None or self.included is not None or np.shape(self.weights)[-1:] > (1,)
-        copied |= written_out.pays(self.features)
-        if not copied or self.runs is not None or (size := piece_rows(self.features)) is None:
+        whole = not copied and not written_out.pays(self.features)
+        if whole or self.runs is not None or (size := piece_rows(self.features)) is None:
             return terms(self)
         return sum_over_pieces(lambda take, fresh: terms(self.piece(take, fresh)), self.features.shape[-2], size)
 
@@ -201,7 +201,8 @@ def _square(root: Array) -> Array:
 
 
 def _scatter(rows: Array) -> Twofold:
-    return Design(None, rows).scatter(rows.mT, lambda a, b: linalg.gram(a.mT, b.mT))
+    """`Design.scatter` for plain rows."""
+    return Twofold.of(linalg.gram(rows, rows)) if rows.shape[-1] == 1 else twofold.scatter(rows, None, Alone())
 
 
 def _above_rounding(squares: Twofold, before: Array) -> Twofold:

@@ -17,6 +17,7 @@ from conjax._numerics.kernels import MANY, apart, batch_kernel, on_cpu, on_one_c
 from conjax._numerics.transforms import loop
 
 _TINY = 4  # up to this size a factorisation is written out, entry by entry
+_UNROLLED = 8  # up to this size, a large batch is factorised with a kernel for each column
 _SMALL = 24  # above this size a CPU does better with one LAPACK call per matrix
 
 
@@ -69,7 +70,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
 def gram(a: Array, b: Array) -> Array:
     """aᵀ b."""
     if a.shape == b.shape and a.shape[-1] == 1 and a.shape[-2] <= _SMALL and a.size >= MANY:
-        return functools.reduce(jnp.add, jnp.unstack(a * b, axis=-2))[..., None]
+        return total((a * b).mT, _SMALL)[..., None]
     return matmul(a.mT, b) if _is_many_tiny(a.shape[-2], a, b) else contract("...ni,...nj->...ij", a, b)
 
 
@@ -110,6 +111,8 @@ def _cholesky(matrix: Array) -> Array:
         return jnp.stack([jnp.stack(row + [zero] * (size - len(row)), -1) for row in root], -2)
     if size > _SMALL or math.prod(batch) == 1 or not size:
         return _each(lapack, batch, matrix)
+    if size <= _UNROLLED and matrix.size >= MANY:
+        return _by_columns(matrix)
     columns, index = _batch_last(matrix), jnp.arange(size)[:, None]
     reduced = lambda column, done, known: column - sum(done[k] * known[k] for k in range(size - 1))
 
@@ -118,6 +121,18 @@ def _cholesky(matrix: Array) -> Array:
         return place(done, jnp.where(index >= j, column * lax.rsqrt(window(column, j, 1, 0)), 0)[None], j, 0)
 
     return _batch_first(loop(size, eliminate, jnp.zeros_like(columns)), batch).mT
+
+
+def _by_columns(matrix: Array) -> Array:
+    """Unlike a loop, whose shapes are fixed, this skips the zeros: three quarters of the arithmetic."""
+    entries, columns = jnp.moveaxis(matrix, (-2, -1), (0, 1)), list[Array]()
+    for j in range(len(entries)):
+        left = entries[j, j:] - sum(column[j - k :] * column[j - k] for k, column in enumerate(columns))
+        columns.append(left / jnp.sqrt(left[0]))
+    whole = [
+        lax.pad(c, jnp.zeros((), c.dtype), [(j, 0, 0)] + [(0, 0, 0)] * (c.ndim - 1)) for j, c in enumerate(columns)
+    ]
+    return jnp.moveaxis(jnp.stack(whole, 1), (0, 1), (-2, -1))
 
 
 @jax.custom_jvp
@@ -160,7 +175,8 @@ def _substitute(root: Array, right: Array, transpose: bool) -> Array:
         lead = folded.shape[: right.ndim - len(shared) - 1]
         columns = folded.reshape(*lead, math.prod(folded.shape[len(lead) :]))
         return jnp.moveaxis(_substitute(root.squeeze(shared), columns, transpose).reshape(folded.shape), behind, shared)
-    lapack = lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True, lower=True, transpose_a=transpose)
+    # The transpose is in LAPACK's order.
+    lapack = lambda a, b: lax.linalg.triangular_solve(a.mT, b, left_side=True, transpose_a=not transpose)
     if size > _SMALL or not batch or not size:
         return _each(lapack, batch, root, right)
     triangle, index = _batch_last(root if transpose else root.mT), jnp.arange(size)[:, None, None]

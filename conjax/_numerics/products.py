@@ -12,7 +12,7 @@ from conjax._numerics import linalg, twofold, written_out
 from conjax._numerics.elementary import ratio
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu
 from conjax._numerics.packing import Alone, Packing, Runs
-from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, fused_sums
+from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, lane_sums
 from conjax._numerics.transforms import with_derivative_of
 from conjax._numerics.twofold import Twofold
 
@@ -72,20 +72,19 @@ def _row_total(term: Callable[..., Array], *rows: Array) -> Array:
 
 
 def _sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
-    n, d = x.shape[-2:]
-    columns = (x - centre[..., None, :]).mT
+    (n, d), rows = x.shape[-2:], x - centre[..., None, :]
     if d >= 48 and n >= 2 * d and x.size >= 2**17 and on_one_cpu():
-        return _sums_by_panels(columns, weights)
-    weighted = weigh(columns, weights)
-    return weighted.sum(-1), inner(weighted, columns)
+        return _sums_by_panels(rows, weights)
+    weighted = weigh(rows.mT, weights)
+    return weighted.sum(-1), inner(weighted, rows.mT)
 
 
-def _sums_by_panels(columns: Array, weights: Array | None) -> tuple[Array, Array]:
+def _sums_by_panels(rows: Array, weights: Array | None) -> tuple[Array, Array]:
     """XLA would work out both triangles of the products. With the columns in panels, one is copied from the other."""
-    d = columns.shape[-2]
+    d = rows.shape[-1]
     width = 16 * -(-d // (32 if d < 384 else 64))
-    panels = [columns.mT[..., i : i + width] for i in range(0, d, width)]
-    weighted = [weigh(panel.mT, weights).mT for panel in panels]
+    panels = [rows[..., i : i + width] for i in range(0, d, width)]
+    weighted = panels if weights is None else [weights[..., None] * panel for panel in panels]
     below = [[linalg.gram(a, b) for b in panels[: i + 1]] for i, a in enumerate(weighted)]
     whole = jnp.block([row + [later[i].mT for later in below[i + 1 :]] for i, row in enumerate(below)])
     return jnp.concatenate([panel.sum(-2) for panel in weighted], -1), whole
@@ -101,10 +100,14 @@ def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Arr
     d, whole = x.shape[-1], isinstance(over, Whole)
     pairs = [(i, j) for i in range(d) for j in range(i + 1)]
     columns = jnp.unstack(x, axis=-1)
-    if whole and weights is None:
-        centres = [total / x.shape[-2] for total in fused_sums(*columns)]
-    else:
+    if not whole:
         centres = [over.centre(column, weights) for column in columns]
+    elif weights is None:
+        centres = [total / x.shape[-2] for total in lane_sums(*lax.stop_gradient(columns))]
+    else:
+        faint = centre_weights(weights)
+        weight, *totals = lane_sums(*jnp.broadcast_arrays(faint, *(faint * centre_values(c, weights) for c in columns)))
+        centres = [ratio(total, weight) for total in totals]
 
     def terms(*arrays: Array) -> tuple[Array, ...]:
         centred = [column - centre for column, centre in zip(arrays[:d], arrays[-d:], strict=True)]
@@ -113,7 +116,7 @@ def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Arr
 
     rows = (*columns, *([] if weights is None else [weights]))
     sums = (
-        fused_sums(*terms(*rows, *(c[..., None] for c in centres))) if whole else over.total(terms, rows, (*centres,))
+        lane_sums(*terms(*rows, *(c[..., None] for c in centres))) if whole else over.total(terms, rows, (*centres,))
     )
     matrix = [jnp.stack([sums[pairs.index((max(i, j), min(i, j)))] for j in range(d)], -1) for i in range(d)]
     return jnp.stack(centres, -1), jnp.stack(sums[len(pairs) :], -1), jnp.stack(matrix, -2)
@@ -121,33 +124,44 @@ def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Arr
 
 def is_narrow(x: Array) -> bool:
     """Whether the products of these rows are summed in one loop, which stores nothing for each row."""
-    return x.shape[-1] <= 3 and 1 < x.shape[-2] <= 256 and on_one_cpu()
+    return x.shape[-1] <= 4 and 1 < x.shape[-2] <= 256 and on_one_cpu()
 
 
 def _tuned_sums(x: Array, weights: Array | None, centre: Array) -> tuple[Array, Array]:
     if not written_out.pays(x) or centre.shape[:-1] != x.shape[:-2]:
         return _sums(x, weights, centre)
 
-    def terms(x: Array, *rest: Array) -> tuple[Array, Array]:
+    def terms(x: Array, weight: Array | None, centre: Array) -> tuple[Array, Array]:
         # Each factor is centred after it is broadcast, or XLA would store the centred row.
-        gap = lambda axis: jnp.expand_dims(x, axis) - jnp.expand_dims(rest[-1], axis)
-        weighted = lambda values, w: values if weights is None else w * values
-        return weighted(x - rest[-1], rest[0]), weighted(gap(-1), rest[0][..., None]) * gap(-2)
+        gap = lambda axis: jnp.expand_dims(x, axis) - jnp.expand_dims(centre, axis)
+        if weight is None:
+            return x - centre, gap(-1) * gap(-2)
+        return weight * (x - centre), weight[..., None] * gap(-1) * gap(-2)
 
-    return written_out.sum_rows(terms, (x,) if weights is None else (x, weights[..., None]), (centre,))
+    if weights is None:
+        return written_out.sum_rows(lambda x, centre: terms(x, None, centre), (x,), (centre,))
+    return written_out.sum_rows(terms, (x, weights[..., None]), (centre,))
+
+
+def _sum_in_pieces(terms: Callable[[Array, Array | None], Any], x: Array, weights: Array | None) -> Any:
+    """`terms(x, weights)`, which add over rows."""
+    if (size := piece_rows(x)) is None:
+        return terms(x, weights)
+    fresh_weights = lambda take, fresh: fresh.astype(x.dtype) * (1 if weights is None else take(weights, -1))
+    return sum_over_pieces(lambda take, fresh: terms(take(x, -2), fresh_weights(take, fresh)), x.shape[-2], size)
 
 
 @with_derivative_of(_plain)
 @batch_kernel(2, 1, scratch=1)
 def _tuned(x: Array, weights: Array | None) -> tuple[Array, ...]:
     centre = centre_of(x, weights, Alone())
-    if (size := piece_rows(x)) is None:
-        return centre, *_tuned_sums(x, weights, centre)
+    return centre, *_sum_in_pieces(lambda x, weights: _tuned_sums(x, weights, centre), x, weights)
 
-    def terms(take: Take, fresh: Array) -> tuple[Array, Array]:
-        return _tuned_sums(take(x, -2), fresh * (1 if weights is None else take(weights, -1)), centre)
 
-    return centre, *sum_over_pieces(terms, x.shape[-2], size)
+def _packed(x: Array, weights: Array | None, groups: Grouped) -> tuple[Array, Array, Runs]:
+    packing = Packing.of(groups.ids, groups.number, x.shape[-1])
+    weights = jnp.ones(x.shape[-2], x.dtype) if weights is None else weights
+    return packing.pack(x, 1), packing.pack(weights, 0), packing.runs
 
 
 def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Array, ...]:
@@ -156,19 +170,25 @@ def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> 
         return _narrow(x, weights, over) if is_narrow(x) else _tuned(x, weights)
     if x.shape[-1] <= 4:
         return _narrow(x, weights, over)
-    packing = Packing.of(over.ids, over.number, x.shape[-1])
-    x, weights = packing.pack(x, 1), packing.pack(jnp.ones(x.shape[-2], x.dtype) if weights is None else weights, 0)
-    centre = centre_of(x, weights, packing.runs)
-    first, second = with_derivative_of(_sums)(_tuned_sums)(x, weights, packing.runs.spread(centre, 1))
-    return centre, packing.runs.total(first, 1), packing.runs.total(second, 2)
+    x, weights, runs = _packed(x, weights, over)
+    centre = centre_of(x, weights, runs)
+    first, second = with_derivative_of(_sums)(_tuned_sums)(x, weights, runs.spread(centre, 1))
+    return centre, runs.total(first, 1), runs.total(second, 2)
+
+
+def _exact_about(x: Array, weights: Array | None, mean: Twofold, over: Runs | Alone) -> Twofold:
+    high, low = (over.spread(part, 1)[..., None, :] for part in mean)
+    return twofold.scatter((x - high) - low, weights, over)
+
+
+@batch_kernel(2, 1, Twofold._make([1, 1]), scratch=3)
+def _exact_whole(x: Array, weights: Array | None, mean: Twofold) -> Twofold:
+    return _sum_in_pieces(lambda x, weights: _exact_about(x, weights, mean, Alone()), x, weights)
 
 
 def exact_scatter(x: Array, weights: Array | None, mean: Twofold, over: Whole | Grouped) -> Twofold:
     """Σ w (x − mean)(x − mean)ᵀ in twice the precision, for its value alone."""
-    centred = (x - over.at_rows(mean.high, 1)) - over.at_rows(mean.low, 1)
     if isinstance(over, Whole):
-        return twofold.scatter(centred, weights, Alone())
-    packing = Packing.of(over.ids, over.number, x.shape[-1])
-    return twofold.scatter(
-        packing.pack(centred, 1), None if weights is None else packing.pack(weights, 0), packing.runs
-    )
+        return _exact_whole(x, weights, mean)
+    x, weights, runs = _packed(x, weights, over)
+    return _exact_about(x, weights, mean, runs)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics.elementary import ratio
-from conjax._numerics.kernels import fold_rows, on_one_cpu, sums_in_one_loop
+from conjax._numerics.elementary import ratio, total
+from conjax._numerics.kernels import MANY, fold_rows, on_one_cpu, sums_in_one_loop
 from conjax._numerics.packing import Runs
 from conjax._numerics.transforms import anywhere, like, with_derivative_of
 
@@ -31,6 +31,22 @@ def fused_sums(*terms: Array) -> tuple[Array, ...]:
     if terms[0].shape[-1] > 24 and terms[0].shape[-1] % 2 == 0:  # two terms a step halve the chain of additions
         terms = tuple(jnp.add(*jnp.split(term, 2, -1)) for term in terms)
     return sums_in_one_loop(*terms)
+
+
+@with_derivative_of(_plain_sums)
+def lane_sums(*terms: Array) -> tuple[Array, ...]:
+    """`fused_sums` for many terms. XLA vectorises no reduction with several results, but does a loop around a short one.
+
+    So the rows are dealt into lanes of at most 8, which are added up side by side.
+    """
+    n = terms[0].shape[-1]
+    if n < 8 or terms[0].size < MANY:
+        return sums_in_one_loop(*terms)
+    lanes = 4 * -(-n // 32)
+    whole = n - n % lanes
+    dealt = (term[..., :whole].reshape(*term.shape[:-1], -1, lanes) for term in terms)
+    sums = tuple(map(total, sums_in_one_loop(*dealt, axis=-2)))
+    return sums if whole == n else tuple(map(jnp.add, sums, sums_in_one_loop(*(term[..., whole:] for term in terms))))
 
 
 def centre_weights(weights: Array) -> Array:

@@ -1,5 +1,7 @@
 """The matrix counterpart of `log_gamma_mixture`, and the factorisation that it needs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,34 +9,36 @@ from jax import Array, lax
 from conjax._numerics import linalg, twofold
 from conjax._numerics.elementary import accumulate, accumulate_product, divide, epsilon, expand, log1p, total
 from conjax._numerics.gamma import log_gamma_mixture
+from conjax._numerics.kernels import across_batch
 from conjax._numerics.transforms import anywhere, loop
 from conjax._numerics.twofold import Twofold, is_delicate
 
 
-def quick_cholesky(large: Array, small: Array) -> tuple[Array, Array]:
+def quick_cholesky(*terms: Array) -> tuple[Array, Array]:
     """The Cholesky factor of the rounded sum, and which of its pivots are delicate."""
-    root = linalg.cholesky(large + small)
-    return root, is_delicate(root, linalg.diagonal(large) + linalg.diagonal(small))
+    root = linalg.cholesky(functools.reduce(jnp.add, terms))
+    return root, is_delicate(root, functools.reduce(jnp.add, map(linalg.diagonal, terms)))
 
 
 @jax.custom_jvp
-def cholesky_of_sum(large: Array, small: Array, low: Array) -> Array:
-    """The Cholesky factor of a sum, whose small directions survive even if rounding the sum would lose them.
+def cholesky_of_sum(*terms: Twofold) -> Array:
+    """The Cholesky factor of a sum, whose small directions survive even if rounding would lose them.
 
-    Collinear data makes such a sum, and so does a prior mean far from the data. `low` is the terms' rounding error.
+    Collinear data makes such a sum, and so does a prior mean far from the data.
     """
-    quick, delicate = quick_cholesky(large, small)
-    return lax.cond(anywhere(delicate), lambda: _compensated_cholesky(large, small, low), lambda: quick)
+    quick, delicate = quick_cholesky(*(term.high for term in terms))
+    exact = lambda: _compensated_cholesky(functools.reduce(Twofold.plus, terms))
+    return lax.cond(anywhere(delicate), exact, lambda: quick)
 
 
 @cholesky_of_sum.defjvp
-def _cholesky_of_sum_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _cholesky_of_sum_jvp(primals: tuple[Twofold, ...], tangents: tuple[Twofold, ...]) -> tuple[Array, Array]:
     root = cholesky_of_sum(*primals)
-    return root, linalg.cholesky_tangent(root, tangents[0] + tangents[1])
+    return root, linalg.cholesky_tangent(root, functools.reduce(jnp.add, (change.high for change in tangents)))
 
 
-def _compensated_cholesky(large: Array, small: Array, low: Array) -> Array:
-    index = jnp.arange(large.shape[-1])
+def _compensated_cholesky(matrix: Twofold) -> Array:
+    index = jnp.arange(matrix.high.shape[-1])
 
     def eliminate(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         high, low, root = state
@@ -46,15 +50,18 @@ def _compensated_cholesky(large: Array, small: Array, low: Array) -> Array:
         high, low = accumulate(high, low, -2 * linalg.symmetrize(linalg.outer(column, left)))
         return high, low, jnp.where(index == j, column[..., None], root)
 
-    high, dropped = accumulate(large, 0.0, small)
-    return loop(len(index), eliminate, (*accumulate(high, dropped, low), jnp.zeros_like(high)))[2]
+    return loop(len(index), eliminate, (*accumulate(*matrix, 0.0), jnp.zeros_like(matrix.high)))[2]
 
 
 def add_spike(matrix: Twofold, scatter: Twofold, weight: Array, gap: Array, summed: Array) -> Twofold:
     """matrix + scatter + w g gᵀ. It is exact if the scatter is, or if the spike dwarfs the `summed` scatters."""
-    plain = lambda: Twofold(*accumulate(*matrix, scatter.high + expand(weight, 2) * linalg.outer(gap, gap)))
+    plain = lambda: across_batch(_add_rounded, matrix, scatter.high, weight, gap)
     needed = anywhere(weight[..., None] * gap**2 > 8 * summed) | anywhere(linalg.diagonal(scatter.low) != 0)
     return lax.cond(needed, lambda: matrix.plus(scatter).plus_outer(weight, gap), plain)
+
+
+def _add_rounded(matrix: Twofold, scatter: Array, weight: Array, gap: Array) -> Twofold:
+    return Twofold(*accumulate(*matrix, scatter + expand(weight, 2) * linalg.outer(gap, gap)))
 
 
 def is_resolved(root: Array, diagonal: Array, summed: Array) -> Array:
@@ -72,8 +79,7 @@ def log_wishart_mixture(
     rounding `squares` would lose a direction.
     """
     scatter, diagonal = squares.high, linalg.diagonal(scale.high)
-    before = cholesky_of_sum(scale.high, jnp.zeros_like(scale.high), scale.low)
-    after = cholesky_of_sum(scale.high, scatter, scale.low + squares.low)
+    before, after = cholesky_of_sum(scale), cholesky_of_sum(scale, squares)
     pivots, grown = linalg.diagonal(before) ** 2, linalg.diagonal(after) ** 2
     grown *= jnp.where(is_resolved(after, diagonal, linalg.diagonal(scatter)), 1.0, jnp.nan)[..., None]
 
@@ -90,7 +96,13 @@ def log_wishart_mixture(
         shares = spike[0][..., None] * linalg.solve_vector(after, spike[1]) ** 2
         earlier = linalg.sums_before(shares)
         growth += grown * divide(shares, 1 + earlier)
-    j = jnp.arange(scatter.shape[-1], dtype=scatter.dtype)
-    mixtures = log_gamma_mixture((df[..., None] - j) / 2, pivots / 2, count[..., None] / 2, growth / 2)
-    terms = mixtures - j / 2 * log1p(divide(growth, pivots))
-    return linalg.contract("...j,j", terms, jnp.ones_like(j))  # fused into a sum, the terms would not be vectorised
+    return _sum_of_mixtures(df, pivots, count, growth)
+
+
+def _sum_of_mixtures(df: Array, pivots: Array, count: Array, growth: Array) -> Array:
+    """Pivots go first, as so long a formula is not vectorised along a short axis, or when fused into a sum."""
+    rank = max(df.ndim, count.ndim, growth.ndim - 1)
+    pivots, growth = (jnp.moveaxis(lax.broadcast_to_rank(a, rank + 1), -1, 0) for a in (pivots, growth))
+    j = expand(jnp.arange(len(pivots), dtype=pivots.dtype), rank)
+    terms = log_gamma_mixture((df - j) / 2, pivots / 2, count / 2, growth / 2) - j / 2 * log1p(divide(growth, pivots))
+    return linalg.contract("j...,j", terms, jnp.ones(len(j), j.dtype))

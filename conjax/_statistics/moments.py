@@ -13,6 +13,7 @@ from conjax._core.inputs import Input, as_array, as_data, promote
 from conjax._core.tree import Leaf, broadcast_batches, field, private
 from conjax._numerics import linalg, twofold
 from conjax._numerics.elementary import accumulate, epsilon, expand, log, ratio
+from conjax._numerics.kernels import across_batch
 from conjax._numerics.packing import Alone
 from conjax._numerics.products import centred_products, exact_scatter, is_narrow
 from conjax._numerics.running import Running
@@ -76,16 +77,18 @@ class _Centred(Statistics):
         """From moments about a constant near the mean: the corrected two-pass algorithm."""
         self = object.__new__(cls)
         offset = ratio(first, expand(weight, cls._axes))
-        scatter = second - self._outer(first, offset)
         constant = self._squares(second) - first * offset < 16 * epsilon(second) * self._squares(second)
         return self._with(
             count=counts[0],
-            scatter=self._zeroed(scatter, constant),
+            scatter=self._corrected(second, first, offset, constant),
             _peak=jnp.zeros_like(centre, shape=centre.shape[centre.ndim - cls._axes :]),
             _weight=weight,
             _log_variance=counts[1],
             _first=jnp.where(expand(weight == 0, cls._axes), first, 0),
         )._with_pairs(mean=accumulate(centre, jnp.zeros_like(centre), offset))
+
+    def _corrected(self, second: Array, first: Array, offset: Array, constant: Array) -> Array:
+        return self._zeroed(second - self._outer(first, offset), constant)
 
     @classmethod
     def _from_sums(cls, rows: Rows, centre: Array, first: Array, second: Array) -> Self:
@@ -286,9 +289,12 @@ class VectorMoments(_Centred):
         if rows.n < 2:
             return self
         x, weights, mean, scatter = lax.stop_gradient((x, rows.precision, self._pair("mean"), self.scatter))
-        error = lambda: exact_scatter(x, weights, mean, over).beyond(scatter)
+        error = lambda: _error(exact_scatter(x, weights, mean, over), scatter)
         few = 8 * rows.n <= x.shape[-1]  # that pass then costs less than a factorisation
-        return self._with_error(error() if few else zero_unless(delicate(scatter), error))
+        return self._with(_scatter_low=error() if few else zero_unless(delicate(scatter), error))
+
+    def _corrected(self, *arrays: Array) -> Array:
+        return across_batch(super()._corrected, *arrays)
 
     def _scatter_plus(self, within: Twofold, weight: Array, gap: Array) -> Pair:
         return self._pair("scatter").plus(within).plus_outer(weight, gap)
@@ -300,7 +306,7 @@ class VectorMoments(_Centred):
         pooled = super()._pool()
         gaps, weights = jnp.moveaxis(self._gap(pooled._pair("mean")), 0, -2), jnp.moveaxis(self._weight, 0, -1)
         exact = twofold.scatter(gaps, weights, Alone()).plus(self._pair("scatter").pooled())
-        return pooled._with_error(exact.beyond(pooled.scatter))
+        return pooled._with(_scatter_low=_error(exact, pooled.scatter))
 
     def _running(self, over: Running, delicate: Callable[[Array], Array] | None = None) -> Self:
         """With `delicate`, as in `_of`: what each step of Welford's recurrence would add is totalled too."""
@@ -314,9 +320,11 @@ class VectorMoments(_Centred):
             gap = rows._gap(Twofold(*(over.previous(part, 1) for part in so_far._pair("mean"))))
             weight = rows._weight * ratio(over.carried(so_far._weight, 0), so_far._weight)
             after = (before if over.decay is None else before.times(over.decay)).plus_outer(weight, gap)
-            return over.totals(after.beyond(so_far.scatter), 2)
+            return over.totals(_error(after, so_far.scatter), 2)
 
-        return totals._with_error(zero_unless(delicate(so_far.scatter), error))
+        return totals._with(_scatter_low=zero_unless(delicate(so_far.scatter), error))
 
-    def _with_error(self, low: Array) -> Self:
-        return self._with(_scatter_low=self._zeroed(low, linalg.diagonal(self.scatter) == 0))
+
+def _error(exact: Twofold, scatter: Array) -> Array:
+    """The rounding error of a scatter, whose constant coordinates stay at exactly 0."""
+    return exact.without(linalg.diagonal(scatter) == 0).beyond(scatter)
