@@ -28,9 +28,10 @@ def evidence(*data, weights=1.0):
     X, Y, n = *(np.sqrt(weights)[:, None] * a for a in (X, Y)), weights.sum()
     precision = np.eye(X.shape[1]) + X.T @ X
     loc = np.linalg.solve(precision, X.T @ Y)
-    scale = np.eye(3) + (Y - X @ loc).T @ (Y - X @ loc) + loc.T @ loc
-    gammas = special.multigammaln((5 + n) / 2, 3) - special.multigammaln(5 / 2, 3) - 3 * n / 2 * np.log(np.pi)
-    return gammas - (5 + n) / 2 * np.linalg.slogdet(scale)[1] - 3 / 2 * np.linalg.slogdet(precision)[1]
+    k = Y.shape[1]
+    scale = np.eye(k) + (Y - X @ loc).T @ (Y - X @ loc) + loc.T @ loc
+    gammas = special.multigammaln((k + 2 + n) / 2, k) - special.multigammaln((k + 2) / 2, k) - k * n / 2 * np.log(np.pi)
+    return gammas - (k + 2 + n) / 2 * np.linalg.slogdet(scale)[1] - k / 2 * np.linalg.slogdet(precision)[1]
 
 
 @pytest.fixture(params=["vectors", "regression"])
@@ -73,6 +74,19 @@ def test_each_prediction_of_a_fading_stream(rng):
     x, fading = collinear(rng, 300), np.float32(0.99) ** np.arange(298.0, -1, -1)
     got = VECTORS.one_step_ahead(x, discount=0.99).log_prob(x)[-1]
     assert_close(got, evidence(x, weights=[*fading, 1]) - evidence(x[:-1], weights=fading), rtol=2e-5)
+
+
+def test_the_first_predictions_of_a_stream_far_larger_than_its_prior(rng):
+    x = np.float32(3000 * rng.normal(size=(300, 3)))
+    want = np.diff([0, *(evidence(x[:n]) for n in range(1, 6))])
+    assert_close(VECTORS.one_step_ahead(x, discount=1.0).log_prob(x)[:5], want, rtol=2e-5)
+
+
+@pytest.mark.parametrize("offset", [0, 1e5])  # which leaves no digits of a rounded factor to refine
+def test_many_dimensions(rng, offset):
+    x = np.float32(offset + (rng.normal(size=(400, 12)) if offset else collinear(rng, 400, 12)))
+    posterior = cj.NormalInverseWishart(np.zeros(12), 1.0, 14.0, np.eye(12)).update(x[:-1])
+    assert_close(posterior.predictive().log_prob(x[-1]), evidence(x) - evidence(x[:-1]), rtol=1e-4 if offset else 2e-5)
 
 
 def test_known_noise(rng):

@@ -48,8 +48,9 @@ def _dispatch(model: Model, data: Any, extra: tuple[Any, ...], action: Callable[
     by_row, at_once = action in (leave_one_out, one_step_ahead), action in (update, log_evidence, condition)
 
     def on_rows(model: Model, rows: Rows, valid: Array) -> Any:
-        summarise = model._summarise_for_self if at_once else model._summarise
-        return action(model, rows if by_row else summarise(rows), valid, *extra)
+        if at_once:
+            return action(model, model._summarise_for_self(rows, action is not update), valid)
+        return action(model, rows if by_row else model._summarise(rows), valid, *extra)
 
     members_apart = at_once or (by_row and not jax.tree.leaves(extra))
     if rows.groups is not None or not members_apart:

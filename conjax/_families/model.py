@@ -97,8 +97,8 @@ class Model(Tree):
     def _summarise(self, rows: Rows) -> Any:
         return self._statistics._of(rows)
 
-    def _summarise_for_self(self, rows: Rows) -> Any:
-        """Statistics that no other prior will see, and so need be no more precise than this one requires."""
+    def _summarise_for_self(self, rows: Rows, evidence: bool = False) -> Any:
+        """Statistics for this prior alone, and so no more precise than its update, and perhaps its `evidence`, need."""
         return self._summarise(rows)
 
     def _accept(self, statistics: Statistics) -> Any:

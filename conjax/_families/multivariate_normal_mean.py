@@ -39,8 +39,9 @@ class MultivariateNormalMean(GaussianFamily):
     def _is_proper(self) -> Array:
         return ~is_infinite(self.covariance)
 
-    def _summarise_for_self(self, rows: Rows) -> VectorMoments:
-        return VectorMoments._of(rows, lambda _: twofold.is_nearly_singular(lax.stop_gradient(self.noise_covariance)))
+    def _summarise_for_self(self, rows: Rows, evidence: bool = False) -> VectorMoments:
+        delicate = lambda _: twofold.is_nearly_singular(lax.stop_gradient(self.noise_covariance))
+        return VectorMoments._of(rows, delicate if evidence else None)
 
     def _update(self, statistics: VectorMoments) -> "MultivariateNormalMean":
         weight, flat = expand(statistics._weight, 2), expand(is_infinite(self.covariance), 2)

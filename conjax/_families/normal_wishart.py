@@ -17,7 +17,8 @@ from conjax._families.parameters import MeanAndCovariance, MeanAndPrecision
 from conjax._numerics import linalg
 from conjax._numerics.elementary import LOG_2PI, divide, expand, log1p, ratio, total
 from conjax._numerics.running import Running
-from conjax._numerics.twofold import Twofold
+from conjax._numerics.transforms import anywhere
+from conjax._numerics.twofold import Twofold, is_delicate
 from conjax._numerics.wishart import add_spike, cholesky_of_sum, is_resolved, log_wishart_mixture, quick_cholesky
 from conjax._statistics.moments import VectorMoments, shares
 from conjax._statistics.overview import covariances, overview
@@ -72,11 +73,15 @@ class _MeanAndMatrix(GaussianFamily):
         )
 
     def _is_delicate(self, scatter: Array) -> Array:
-        """The evidence needs the same factor, and XLA works it out once."""
-        return quick_cholesky(*jax.lax.stop_gradient((self._psi, scatter)))[1]
+        """Whether Ψ + S has a delicate pivot. None is smaller than that of Ψ, which often settles it."""
+        psi = jax.lax.stop_gradient(self._psi)
+        doubtful = is_delicate(linalg.cholesky(psi), linalg.diagonal(psi) + linalg.diagonal(scatter))
+        return jax.lax.cond(anywhere(doubtful), lambda: quick_cholesky(psi, scatter)[1], lambda: doubtful)
 
-    def _summarise_for_self(self, rows: Rows) -> VectorMoments:
-        return VectorMoments._of(rows, self._is_delicate)
+    def _summarise_for_self(self, rows: Rows, evidence: bool = False) -> VectorMoments:
+        # The evidence factorises Ψ + S anyway, and XLA works that out once.
+        shared = lambda scatter: quick_cholesky(jax.lax.stop_gradient(self._psi), scatter)[1]
+        return VectorMoments._of(rows, shared if evidence else self._is_delicate)
 
     def _summarise_so_far(self, rows: Rows, over: Running) -> VectorMoments:
         return VectorMoments._each(rows)._running(over, sequential.tree_at_rows(self, rows)._is_delicate)
@@ -144,6 +149,13 @@ class _MeanAndMatrix(GaussianFamily):
         slack = jnp.where(proper, slack, jnp.where(outlier, 0, 1).astype(slack.dtype))
         refit = lambda rows: predict(*fit(rows))
         return sequential.refit_fragile(rows, quick, sequential.is_fragile(slack), 2 * gap.shape[-1] + 1, refit)
+
+    def _one_step_ahead(self, rows: Rows, discount: Array | None) -> MultivariateStudentT:
+        def update(own: Self, statistics: VectorMoments) -> Self:
+            """Running scatters are exact, so a prior resolves the first few rows even if they are far larger."""
+            return own._update(statistics)._with(_summed=own._summed + 2**-12 * linalg.diagonal(statistics.scatter))
+
+        return sequential.predict(self, rows, sequential.earlier(self, rows, discount), update)
 
     def _mean_given(self, root: Array, upper: bool) -> MultivariateNormal:
         """The distribution of μ, given a triangular root of Σ."""

@@ -44,9 +44,10 @@ def leave_one_out(family: Any, rows: Rows) -> Any:
     return refit_fragile(rows, quick, fragile, 1 + each._sizes().get("d", 1), refit)
 
 
-def predict(family: Any, rows: Rows, statistics: Any) -> Any:
+def predict(family: Any, rows: Rows, statistics: Any, update: Callable[[Any, Any], Any] | None = None) -> Any:
     """The distribution of each row, given its own statistics of other rows."""
-    formula = lambda own, statistics, *arguments: _predict(own._update(statistics), *arguments)
+    update = update or type(family)._update
+    formula = lambda own, statistics, *arguments: _predict(update(own, statistics), *arguments)
     return in_blocks(formula, tree_at_rows(family, rows), statistics, *family._row_arguments(rows), scratch=0)
 
 

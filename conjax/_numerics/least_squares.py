@@ -78,7 +78,7 @@ class Design(NamedTuple):
         """e W eᵀ. The residuals of several outputs can be collinear, and so get twice the precision."""
         if residuals.shape[-2] == 1:
             return Twofold.of(self.products((residuals, residuals), by=by)[0])
-        return twofold.scatter(residuals.mT, self.weights, self.over)
+        return twofold.scatter(residuals.mT, self.weights).total(self.over)
 
     def piece(self, take: Take, fresh: Array) -> "Design":
         return self._replace(
@@ -202,7 +202,7 @@ def _square(root: Array) -> Array:
 
 def _scatter(rows: Array) -> Twofold:
     """`Design.scatter` for plain rows."""
-    return Twofold.of(linalg.gram(rows, rows)) if rows.shape[-1] == 1 else twofold.scatter(rows, None, Alone())
+    return Twofold.of(linalg.gram(rows, rows)) if rows.shape[-1] == 1 else twofold.scatter(rows)
 
 
 def _above_rounding(squares: Twofold, before: Array) -> Twofold:

@@ -115,9 +115,7 @@ def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Arr
         return *(weighted[i] * centred[j] for i, j in pairs), *weighted
 
     rows = (*columns, *([] if weights is None else [weights]))
-    sums = (
-        lane_sums(*terms(*rows, *(c[..., None] for c in centres))) if whole else over.total(terms, rows, (*centres,))
-    )
+    sums = lane_sums(*terms(*rows, *(c[..., None] for c in centres))) if whole else over.total(terms, rows, (*centres,))
     matrix = [jnp.stack([sums[pairs.index((max(i, j), min(i, j)))] for j in range(d)], -1) for i in range(d)]
     return jnp.stack(centres, -1), jnp.stack(sums[len(pairs) :], -1), jnp.stack(matrix, -2)
 
@@ -176,19 +174,15 @@ def centred_products(x: Array, weights: Array | None, over: Whole | Grouped) -> 
     return centre, runs.total(first, 1), runs.total(second, 2)
 
 
-def _exact_about(x: Array, weights: Array | None, mean: Twofold, over: Runs | Alone) -> Twofold:
-    high, low = (over.spread(part, 1)[..., None, :] for part in mean)
-    return twofold.scatter((x - high) - low, weights, over)
-
-
 @batch_kernel(2, 1, Twofold._make([1, 1]), scratch=3)
-def _exact_whole(x: Array, weights: Array | None, mean: Twofold) -> Twofold:
-    return _sum_in_pieces(lambda x, weights: _exact_about(x, weights, mean, Alone()), x, weights)
+def _exact_about(x: Array, weights: Array | None, mean: Twofold) -> Twofold:
+    terms = lambda x, weights: twofold.scatter((x - mean.high[..., None, :]) - mean.low[..., None, :], weights)
+    return _sum_in_pieces(terms, x, weights)
 
 
 def exact_scatter(x: Array, weights: Array | None, mean: Twofold, over: Whole | Grouped) -> Twofold:
     """Σ w (x − mean)(x − mean)ᵀ in twice the precision, for its value alone."""
     if isinstance(over, Whole):
-        return _exact_whole(x, weights, mean)
+        return _exact_about(x, weights, mean)
     x, weights, runs = _packed(x, weights, over)
-    return _exact_about(x, weights, mean, runs)
+    return _exact_about(x, weights, Twofold(*(runs.spread(part, 1) for part in mean))).total(runs)

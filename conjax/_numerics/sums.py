@@ -35,7 +35,7 @@ def fused_sums(*terms: Array) -> tuple[Array, ...]:
 
 @with_derivative_of(_plain_sums)
 def lane_sums(*terms: Array) -> tuple[Array, ...]:
-    """`fused_sums` for many terms. XLA vectorises no reduction with several results, but does a loop around a short one.
+    """`fused_sums` for many terms. XLA vectorises no sum with several results, but does a loop around a short one.
 
     So the rows are dealt into lanes of at most 8, which are added up side by side.
     """

@@ -35,7 +35,7 @@ class Twofold(NamedTuple):
         """Add w v vᵀ."""
         fixed = lax.stop_gradient(weight)  # its root has no derivative at 0
         spike = jnp.sqrt(jnp.abs(fixed))[..., None] * vector
-        high = self.high + expand(weight - fixed, 2) * linalg.outer(vector, vector)
+        high = self.high + linalg.outer((weight - fixed)[..., None] * vector, vector)
         signed = jnp.sign(fixed)[..., None] * spike
         return Twofold(*accumulate_product(high, self.low, signed[..., None], spike[..., None, :]))
 
@@ -88,11 +88,11 @@ def gram(a: Array, b: Array) -> Twofold:
     return Twofold(*accumulate(linalg.gram(a_high, b_high), 0.0, rest))
 
 
-def scatter(rows: Array, weights: Array | None, over: Runs | Alone) -> Twofold:
+def scatter(rows: Array, weights: Array | None = None) -> Twofold:
     """Σ w r rᵀ, for its value alone. Weights may be negative."""
     signed = rows if weights is None else jnp.sign(weights)[..., None] * rows
     scale = 1 if weights is None else jnp.sqrt(jnp.abs(weights))[..., None]
-    return gram(scale * signed, scale * rows).total(over).symmetric()
+    return gram(scale * signed, scale * rows).symmetric()
 
 
 def is_delicate(root: Array, diagonal: Array) -> Array:

@@ -27,7 +27,14 @@ def cholesky_of_sum(*terms: Twofold) -> Array:
     Collinear data makes such a sum, and so does a prior mean far from the data.
     """
     quick, delicate = quick_cholesky(*(term.high for term in terms))
-    exact = lambda: _compensated_cholesky(functools.reduce(Twofold.plus, terms))
+
+    def exact() -> Array:
+        matrix = functools.reduce(Twofold.plus, terms)
+        if quick.shape[-1] <= 8:
+            return _compensated_cholesky(matrix)
+        lost = is_delicate(quick, 2**-10 * linalg.diagonal(matrix.high))
+        return lax.cond(anywhere(lost), _compensated_cholesky, functools.partial(_refined_cholesky, quick), matrix)
+
     return lax.cond(anywhere(delicate), exact, lambda: quick)
 
 
@@ -35,6 +42,12 @@ def cholesky_of_sum(*terms: Twofold) -> Array:
 def _cholesky_of_sum_jvp(primals: tuple[Twofold, ...], tangents: tuple[Twofold, ...]) -> tuple[Array, Array]:
     root = cholesky_of_sum(*primals)
     return root, linalg.cholesky_tangent(root, functools.reduce(jnp.add, (change.high for change in tangents)))
+
+
+def _refined_cholesky(near: Array, matrix: Twofold) -> Array:
+    """From a factor that has a digit or more of every pivot. For a large matrix it is many times quicker."""
+    residual = matrix.low - twofold.gram(near.mT, near.mT).beyond(matrix.high)
+    return linalg.matmul(near, linalg.cholesky(linalg.identity_like(near) + linalg.whiten(near, residual)))
 
 
 def _compensated_cholesky(matrix: Twofold) -> Array:

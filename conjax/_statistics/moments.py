@@ -14,7 +14,6 @@ from conjax._core.tree import Leaf, broadcast_batches, field, private
 from conjax._numerics import linalg, twofold
 from conjax._numerics.elementary import accumulate, epsilon, expand, log, ratio
 from conjax._numerics.kernels import across_batch
-from conjax._numerics.packing import Alone
 from conjax._numerics.products import centred_products, exact_scatter, is_narrow
 from conjax._numerics.running import Running
 from conjax._numerics.sums import centre_values, centre_weights
@@ -24,6 +23,7 @@ from conjax._statistics.base import Statistics, is_tied, survives, vanishes
 from conjax._statistics.rows import Rows
 
 Pair = tuple[Array, Array]
+Delicate = Callable[[Array], Array]  # from a scatter, flags that say whether its rounding error matters
 
 
 class _Centred(Statistics):
@@ -282,11 +282,11 @@ class VectorMoments(_Centred):
         return min(2 * rows.data[0].shape[-1] / rows.n, 1) if is_narrow(rows.data[0]) else 1
 
     @classmethod
-    def _of(cls, rows: Rows, delicate: Callable[[Array], Array] = twofold.is_nearly_singular) -> Self:
-        """`delicate(scatter)` says whether its rounding error matters, which it takes another pass to find."""
+    def _of(cls, rows: Rows, delicate: Delicate | None = twofold.is_nearly_singular) -> Self:
+        """The rounding error of a `delicate` scatter takes another pass over the rows."""
         (x,), over = rows.data, rows.over()
         self = cls._from_sums(rows, *centred_products(x, rows.precision, over))
-        if rows.n < 2:
+        if delicate is None or rows.n < 2:
             return self
         x, weights, mean, scatter = lax.stop_gradient((x, rows.precision, self._pair("mean"), self.scatter))
         error = lambda: _error(exact_scatter(x, weights, mean, over), scatter)
@@ -305,11 +305,11 @@ class VectorMoments(_Centred):
     def _pool(self) -> Self:
         pooled = super()._pool()
         gaps, weights = jnp.moveaxis(self._gap(pooled._pair("mean")), 0, -2), jnp.moveaxis(self._weight, 0, -1)
-        exact = twofold.scatter(gaps, weights, Alone()).plus(self._pair("scatter").pooled())
+        exact = twofold.scatter(gaps, weights).plus(self._pair("scatter").pooled())
         return pooled._with(_scatter_low=_error(exact, pooled.scatter))
 
-    def _running(self, over: Running, delicate: Callable[[Array], Array] | None = None) -> Self:
-        """With `delicate`, as in `_of`: what each step of Welford's recurrence would add is totalled too."""
+    def _running(self, over: Running, delicate: Delicate | None = None) -> Self:
+        """The rounding error of a `delicate` scatter is the total of what each step misses of Welford's recurrence."""
         totals = super()._running(over)
         if delicate is None:
             return totals
