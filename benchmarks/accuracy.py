@@ -80,6 +80,23 @@ def regressions():
             yield name, (exact(y).T * exact(y) - moment.T * w)[0] / 2, ours.beta, beta, {}
 
 
+def weak_directions():
+    n, fields = 2000, (jnp.zeros(2), 1.0, 4.0, jnp.eye(2))
+    x = f32(rng.normal(size=(n, 2)) + 200 * rng.normal(size=(n, 1)))
+    total = mp.ones(1, n) * exact(x)
+    scale = mp.eye(2) + exact(x).T * exact(x) - total.T * total / (n + 1)
+    truth = mp.log(mp.rf(2, n / 2) * mp.rf(1.5, n / 2) / (n + 1)) - n * mp.log(mp.pi)
+    truth -= (4 + n) / 2 * mp.log(mp.det(scale))
+    ours = cj.NormalInverseWishart(*fields).log_marginal_likelihood(x)
+    textbook = plain.normal_inverse_wishart(fields, jnp.asarray(x))[0]
+    yield "Wishart evidence, correlation 0.99998", truth, ours, textbook, {}
+    X, y, penalty = f32(rng.normal(size=(10, 30))), f32(rng.normal(size=10)), 2.0**-16
+    w = exact(X).T * mp.lu_solve(exact(X) * exact(X).T + penalty * mp.eye(10), exact(y))
+    ours = cj.Ridge(penalty, fit_intercept=False).update(X, y).loc
+    textbook = plain.regression((penalty * jnp.eye(30), 0.0, 0.0), X, y)[1]
+    yield "Coefficient, 10 × 30 under a vague prior", w[0], ours[0], textbook[0], {}
+
+
 def distributions():
     df, x = mp.mpf(10**7), 1.5
     truth = mp.log(mp.rf(df / 2, 0.5) / mp.sqrt(df * mp.pi)) - (df + 1) / 2 * mp.log1p(x * x / df)
@@ -109,7 +126,7 @@ def distributions():
 
 if __name__ == "__main__":
     print("| Quantity | conjax | Plain JAX | Libraries |\n|---|--:|--:|---|")
-    for group in (strong_prior, offsets, regressions, distributions):
+    for group in (strong_prior, offsets, regressions, weak_directions, distributions):
         for name, truth, ours, textbook, peers in group():
             error = lambda value, truth=truth: f"{float(abs(float(value) / truth - 1)):.0e}"
             others = ", ".join(f"{error(value)} {peer}" for peer, value in peers.items())

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from cases import assert_close, definite, unknown_noise_steps
+from cases import assert_close, definite, gaussian, unknown_noise_steps
 
 import conjax as cj
 
@@ -282,6 +282,21 @@ def test_a_prior_variance_that_dwarfs_the_noise_beyond_the_range_of_floats():
     posterior, evidence = cj.NormalMean(1e15, 1e30, 1e-10).condition(x)
     want = -(3 * np.log(2 * np.pi * 1e-10) + np.log(3e40) + 3 * x.var() / 1e-10 + 1) / 2
     assert_close((posterior.loc, posterior.variance, evidence), (x.mean(), 1e-10 / 3, want), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": np.arange(12) % 2, "weights": np.linspace(0.5, 2, 12)}])
+def test_fewer_rows_than_columns_under_a_vague_prior(rng, options):
+    X, y, variance = rounded(rng.normal(size=(12, 20))), rounded(rng.normal(size=12)), 2.0**44
+    posterior, evidence = cj.NormalRegression.from_precision(np.zeros(20), np.eye(20) / variance, 1.0).condition(
+        X, y, **options
+    )
+    if options:
+        X, y, posterior, evidence = X[::2], y[::2], posterior[0], evidence[0]
+    weights = options.get("weights", np.ones(24))[::2]
+    kernel = variance * X @ X.T + np.diag(1 / weights)
+    constant = -(np.log(weights).sum() + (weights - 1).sum() * np.log(2 * np.pi)) / 2
+    assert_close(posterior.loc, variance * X.T @ np.linalg.solve(kernel, y), atol=1e-5)
+    assert_close(evidence, gaussian(y, kernel) + constant, rtol=1e-6)
 
 
 def test_statistics_of_fewer_rows_than_columns_have_no_residual(rng):

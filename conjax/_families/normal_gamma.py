@@ -16,7 +16,8 @@ from conjax._families.normal_mean import shrink
 from conjax._families.parameters import MeanAndPrecision, MeanAndVariance
 from conjax._numerics.elementary import LOG_2PI, accumulate, divide, log1p, ratio
 from conjax._numerics.gamma import log_gamma_mixture
-from conjax._statistics.moments import Moments, shares
+from conjax._statistics.centred import shares
+from conjax._statistics.moments import Moments
 from conjax._statistics.overview import overview
 from conjax._statistics.rows import Column
 

@@ -14,7 +14,8 @@ from conjax._distributions.normal import Normal
 from conjax._families.family import GaussianFamily
 from conjax._families.parameters import Mean
 from conjax._numerics.elementary import LOG_2PI, accumulate, divide, log, log1p, ratio
-from conjax._statistics.moments import Moments, Pair
+from conjax._statistics.centred import Pair
+from conjax._statistics.moments import Moments
 from conjax._statistics.overview import overview
 from conjax._statistics.rows import Column
 

@@ -20,7 +20,8 @@ from conjax._numerics.running import Running
 from conjax._numerics.transforms import anywhere
 from conjax._numerics.twofold import Twofold, is_delicate
 from conjax._numerics.wishart import add_spike, cholesky_of_sum, is_resolved, log_wishart_mixture, quick_cholesky
-from conjax._statistics.moments import VectorMoments, shares
+from conjax._statistics.centred import shares
+from conjax._statistics.moments import VectorMoments
 from conjax._statistics.overview import covariances, overview
 from conjax._statistics.rows import Column, Rows
 

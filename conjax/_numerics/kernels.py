@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from conjax._numerics.transforms import is_zero, jvp_where_moving, like, loop, unless_differentiated
+from conjax._numerics.transforms import is_zero, jvp_where_moving, loop, unless_differentiated, zeros_of
 
 CACHE_BYTES = 2**21
 MANY = 4096  # with fewer elements, a quicker kernel does not repay compiling it
@@ -125,8 +125,7 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
         return lax.optimization_barrier(function(*args))
     traced = jax.jit(function)
     types = traced.eval_shape(*args)
-    nothing = lambda *_: jax.tree.map(lambda t: like(jnp.zeros(t.shape, t.dtype, out_sharding=t.sharding), t), types)
-    return lax.cond(lax.optimization_barrier(True), traced, nothing, *args)
+    return lax.cond(lax.optimization_barrier(True), traced, lambda *_: zeros_of(types), *args)
 
 
 def together(tree: Any) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics import linalg
-from conjax._numerics.least_squares import Design, coefficients, revived
+from conjax._numerics.design import Design, coefficients, revived
 from conjax._numerics.transforms import is_zero, like, mapped_with
 
 Solution = tuple[Array, Array, Array]

@@ -46,6 +46,16 @@ class Runs:
         shared = values.ndim <= event_axes or values.shape[-1 - event_axes] == 1
         return values if shared else jnp.take(values, self.owner, axis=-1 - event_axes, mode="clip")
 
+    def largest(self, values: Array) -> Array:
+        """For items that are vectors, a flag on the first of each owner's largest elements."""
+        best = jnp.moveaxis(values.max(-1), -1, 0)
+        index = jnp.arange(len(best)).reshape(-1, *(1,) * (best.ndim - 1))
+        among_own = lambda reduce, items: reduce(items, self.owner, self.number, True).at[self.owner].get(mode="clip")
+        leading = jnp.where(best == among_own(jax.ops.segment_max, best), index, len(best))
+        return (
+            Alone().largest(values) & jnp.moveaxis(index == among_own(jax.ops.segment_min, leading), 0, -1)[..., None]
+        )
+
 
 class Alone(NamedTuple):
     """The `Runs` in which every item is its own owner."""
@@ -55,6 +65,10 @@ class Alone(NamedTuple):
 
     def spread(self, values: Array, event_axes: int) -> Array:
         return values
+
+    def largest(self, values: Array) -> Array:
+        n = values.shape[-1]
+        return jnp.arange(n) == values.argmax(-1, keepdims=True) if n > 1 else jnp.ones(n, bool)
 
 
 class AsOne(NamedTuple):

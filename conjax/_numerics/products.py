@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from conjax._numerics import linalg, twofold, written_out
-from conjax._numerics.elementary import ratio
+from conjax._numerics.elementary import ratio, total
 from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu
 from conjax._numerics.packing import Alone, Packing, Runs
 from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, lane_sums
@@ -29,8 +29,25 @@ def kernel_inner(a: Array, b: Array) -> Array:
     if a.shape[-2] > 1 and written_out.pays(a.mT, b.mT):
         return written_out.sum_rows(linalg.outer, (a.mT, b.mT))
     if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] >= 1024 and on_one_cpu():
-        return (a.mT * b.mT).sum(-2)[..., None]  # for one long column, this beats a CPU's dot
+        return _summed_product(a.mT, b.mT, -2)[..., None]  # for one long column, this beats a CPU's dot
     return inner(a, b)
+
+
+def dots(columns: Array, vector: Array, sparse: bool = False) -> Array:
+    """Each column times a vector. If it is long and not `sparse`, a sum rounds less than a matrix product."""
+    if vector.shape[-1] <= 8:
+        return total(columns * vector[..., None, :])
+    if vector.shape[-1] <= 256 or sparse:
+        return linalg.matvec(columns, vector)
+    return _summed_product(columns, vector[..., None, :], -1)
+
+
+def _summed_product(a: Array, b: Array, axis: int) -> Array:
+    """Batch axes of length 1 are dropped meanwhile, as they make it up to 100 times slower in jaxlib 0.10."""
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    units = tuple(i for i, length in enumerate(batch) if length == 1)
+    a, b = (lax.broadcast_to_rank(m, len(batch) + 2).squeeze(units) for m in (a, b))
+    return jnp.expand_dims((a * b).sum(axis), units)
 
 
 def _is_small_batch(*columns: Array) -> bool:
@@ -52,8 +69,8 @@ def sum_over_pieces(terms: Callable[[Take, Array], Any], n: int, size: int) -> A
     """Add up `terms(take, fresh)` over pieces of the rows; see `fold_rows`."""
     shapes = jax.eval_shape(lambda: terms(lambda a, axis: lax.slice_in_dim(a, 0, 1, axis=axis), jnp.ones(1, bool)))
     is_twofold = lambda node: isinstance(node, Twofold)
-    plus = lambda total, part: total.plus(part) if is_twofold(total) else total + part
-    add = lambda total, take, fresh: jax.tree.map(plus, total, terms(take, fresh), is_leaf=is_twofold)
+    plus = lambda so_far, part: so_far.plus(part) if is_twofold(so_far) else so_far + part
+    add = lambda so_far, take, fresh: jax.tree.map(plus, so_far, terms(take, fresh), is_leaf=is_twofold)
     return fold_rows(add, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), n, size)
 
 
@@ -62,8 +79,8 @@ def centre_of(x: Array, weights: Array | None, over: Runs | Alone) -> Array:
     x = lax.stop_gradient(x)
     if weights is None:
         return _row_total(jnp.asarray, x) / max(x.shape[-2], 1)
-    total = _row_total(lambda x, w: centre_weights(w) * centre_values(x, w), x, weights[..., None])
-    return ratio(over.total(total, 1), over.total(centre_weights(weights).sum(-1, keepdims=True), 1))
+    moment = _row_total(lambda x, w: centre_weights(w) * centre_values(x, w), x, weights[..., None])
+    return ratio(over.total(moment, 1), over.total(centre_weights(weights).sum(-1, keepdims=True), 1))
 
 
 def _row_total(term: Callable[..., Array], *rows: Array) -> Array:
@@ -103,11 +120,13 @@ def _narrow(x: Array, weights: Array | None, over: Whole | Grouped) -> tuple[Arr
     if not whole:
         centres = [over.centre(column, weights) for column in columns]
     elif weights is None:
-        centres = [total / x.shape[-2] for total in lane_sums(*lax.stop_gradient(columns))]
+        centres = [moment / x.shape[-2] for moment in lane_sums(*lax.stop_gradient(columns))]
     else:
         faint = centre_weights(weights)
-        weight, *totals = lane_sums(*jnp.broadcast_arrays(faint, *(faint * centre_values(c, weights) for c in columns)))
-        centres = [ratio(total, weight) for total in totals]
+        weight, *moments = lane_sums(
+            *jnp.broadcast_arrays(faint, *(faint * centre_values(c, weights) for c in columns))
+        )
+        centres = [ratio(moment, weight) for moment in moments]
 
     def terms(*arrays: Array) -> tuple[Array, ...]:
         centred = [column - centre for column, centre in zip(arrays[:d], arrays[-d:], strict=True)]

@@ -33,6 +33,10 @@ def like(tree: Any, types: Any) -> Any:
     return jax.tree.map(convert, tree, types)
 
 
+def zeros_of(types: Any) -> Any:
+    return like(jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype, out_sharding=t.sharding), types), types)
+
+
 def _varying(array_type: Any) -> frozenset[Any]:
     manual = array_type.manual_axis_type
     return manual.varying if manual else frozenset()
@@ -119,5 +123,4 @@ def anywhere(flags: Array) -> Array:
 def zero_unless(flags: Array, correction: Callable[[], Array]) -> Array:
     """`correction()` for every member if any of the `flags` is set, and otherwise zeros, at no cost."""
     traced = jax.jit(correction)
-    kind = traced.eval_shape()
-    return lax.cond(anywhere(flags), traced, lambda: like(jnp.zeros((), kind.dtype), kind))
+    return lax.cond(anywhere(flags), traced, lambda: zeros_of(traced.eval_shape()))

@@ -17,8 +17,9 @@ from conjax._families.actions import NOT_FINITE
 from conjax._families.family import Family
 from conjax._families.model import Model
 from conjax._numerics import linalg
+from conjax._numerics.design import Design, Factor, coefficients, is_dead, revived
 from conjax._numerics.elementary import LOG_2PI, divide, expand
-from conjax._numerics.least_squares import Design, Factor, absorb, coefficients, is_dead, revived
+from conjax._numerics.least_squares import absorb
 from conjax._numerics.least_squares_derivative import differentiable
 from conjax._numerics.twofold import Twofold
 from conjax._regression import construction, forecasts, parameters, sequential, starts

@@ -13,8 +13,9 @@ from conjax._core.tree import broadcast_batches
 from conjax._families.family import checked_relative_variance
 from conjax._families.sequential import at_rows, tree_at_rows
 from conjax._numerics import linalg
+from conjax._numerics.design import Design, Factor
 from conjax._numerics.elementary import divide, total
-from conjax._numerics.least_squares import Design, Factor, absorb
+from conjax._numerics.least_squares import absorb
 from conjax._numerics.least_squares_derivative import differentiable
 from conjax._numerics.packing import Packing
 from conjax._statistics.rows import Rows

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from conjax._numerics import linalg
+from conjax._numerics.design import coefficients
 from conjax._numerics.elementary import LOG_2PI
-from conjax._numerics.least_squares import coefficients
 
 
 def marginals(family: Any) -> tuple[Any, ...]:

@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from conjax._numerics import linalg
 from conjax._numerics.ascent import Optimum
+from conjax._numerics.design import Design, Factor
 from conjax._numerics.elementary import epsilon, is_double, ratio
-from conjax._numerics.least_squares import Design, Factor, absorb
+from conjax._numerics.least_squares import absorb
 from conjax._regression.spectral import Problem
 
 

@@ -15,8 +15,8 @@ from conjax._core.inputs import as_mask
 from conjax._core.tree import Leaf, Spec, field
 from conjax._distributions.gamma import InverseGamma
 from conjax._numerics import linalg
+from conjax._numerics.design import is_dead
 from conjax._numerics.elementary import divide, expand
-from conjax._numerics.least_squares import is_dead
 from conjax._regression import relevance, spectral, starts
 from conjax._regression.construction import blank
 from conjax._regression.core import Regression, RegressionModel

@@ -11,11 +11,13 @@ from conjax._core.checks import spoil_events
 from conjax._core.domains import NON_NEGATIVE, REAL
 from conjax._core.tree import Leaf, field, private
 from conjax._numerics import linalg
+from conjax._numerics.design import Design, Factor
 from conjax._numerics.elementary import accumulate, epsilon, expand, ratio
-from conjax._numerics.least_squares import Design, Factor, absorb, reflect
+from conjax._numerics.least_squares import absorb
 from conjax._numerics.least_squares_derivative import differentiable
 from conjax._numerics.packing import Packing
 from conjax._numerics.products import centre_of
+from conjax._numerics.reflections import reflect
 from conjax._numerics.sums import centre_weights
 from conjax._numerics.twofold import Twofold
 from conjax._statistics.base import Statistics, is_tied, survives, vanishes
