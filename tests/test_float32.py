@@ -243,6 +243,13 @@ def test_large_groups_show_the_dummy_trap(rng):
     assert np.isnan(loc(X, y)).all()
 
 
+@pytest.mark.parametrize("shape", [(1, 3000), (20, 250)])
+def test_every_member_of_a_batch_shows_the_dummy_trap(rng, shape):
+    prior = cj.NormalInverseGammaRegression.reference(4, fit_intercept=True)
+    posterior = prior.update(np.eye(4)[rng.integers(0, 4, shape)], rng.normal(size=shape))
+    assert jnp.isnan(jax.jit(lambda family: family.loc)(posterior)).all()
+
+
 def test_a_tall_evidence_is_good_to_a_fraction_of_a_nat(rng):
     X = rounded(rng.normal(size=(200_000, 5)))
     y = rounded(X @ np.arange(5) + 1.1 * rng.normal(size=len(X)))

@@ -69,10 +69,8 @@ class MultivariateNormalMean(GaussianFamily):
         weight, first, gap = statistics._weight, statistics._first, statistics._gap(self._pair("loc"))
         noise = linalg.cholesky(self.noise_covariance)
         root = linalg.cholesky(self.noise_covariance + expand(weight, 2) * self.covariance)
-        inverse, delicate = (
-            linalg.inverse_root(noise),
-            twofold.is_delicate(noise, linalg.diagonal(self.noise_covariance)),
-        )
+        inverse = linalg.inverse_root(noise)
+        delicate = twofold.is_delicate(noise, linalg.diagonal(self.noise_covariance))
         precision = linalg.gram(inverse, inverse)
         carried = 2 * gap - linalg.matvec(self.covariance, linalg.matvec(precision, first))
         whitened = lambda vector: linalg.solve_vector(root, vector)

@@ -124,7 +124,7 @@ def _cholesky(matrix: Array) -> Array:
 
 
 def _by_columns(matrix: Array) -> Array:
-    """Unlike a loop, whose shapes are fixed, this skips the zeros: three quarters of the arithmetic."""
+    """A Cholesky factor. Unlike a loop, whose shapes are fixed, it skips the zeros: most of the arithmetic."""
     entries, columns = jnp.moveaxis(matrix, (-2, -1), (0, 1)), list[Array]()
     for j in range(len(entries)):
         left = entries[j, j:] - sum(column[j - k :] * column[j - k] for k, column in enumerate(columns))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from conjax._numerics import linalg, twofold, written_out
 from conjax._numerics.elementary import ratio, total
-from conjax._numerics.kernels import CACHE_BYTES, batch_kernel, fold_rows, on_one_cpu
+from conjax._numerics.kernels import CACHE_BYTES, apart, batch_kernel, fold_rows, on_one_cpu
 from conjax._numerics.packing import Alone, Packing, Runs
 from conjax._numerics.sums import Grouped, Take, Whole, centre_values, centre_weights, lane_sums
 from conjax._numerics.transforms import with_derivative_of
@@ -29,25 +29,25 @@ def kernel_inner(a: Array, b: Array) -> Array:
     if a.shape[-2] > 1 and written_out.pays(a.mT, b.mT):
         return written_out.sum_rows(linalg.outer, (a.mT, b.mT))
     if b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] >= 1024 and on_one_cpu():
-        return _summed_product(a.mT, b.mT, -2)[..., None]  # for one long column, this beats a CPU's dot
+        return _summed_product(a.mT, b.mT)[..., None]  # for one long column, this beats a CPU's dot
     return inner(a, b)
 
 
 def dots(columns: Array, vector: Array, sparse: bool = False) -> Array:
-    """Each column times a vector. If it is long and not `sparse`, a sum rounds less than a matrix product."""
+    """Each column times a vector, rounded little enough to tell a redundant column by. A `sparse` one is exact."""
     if vector.shape[-1] <= 8:
         return total(columns * vector[..., None, :])
-    if vector.shape[-1] <= 256 or sparse:
+    if vector.shape[-1] <= 32 or sparse:
         return linalg.matvec(columns, vector)
-    return _summed_product(columns, vector[..., None, :], -1)
+    return apart(jnp.multiply, columns, vector[..., None, :]).sum(-1)  # fused, they would be added one after another
 
 
-def _summed_product(a: Array, b: Array, axis: int) -> Array:
-    """Batch axes of length 1 are dropped meanwhile, as they make it up to 100 times slower in jaxlib 0.10."""
+def _summed_product(a: Array, b: Array) -> Array:
+    """Over the rows, without any batch axes of length 1, which make it up to 100 times slower in jaxlib 0.10."""
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     units = tuple(i for i, length in enumerate(batch) if length == 1)
     a, b = (lax.broadcast_to_rank(m, len(batch) + 2).squeeze(units) for m in (a, b))
-    return jnp.expand_dims((a * b).sum(axis), units)
+    return jnp.expand_dims((a * b).sum(-2), units)
 
 
 def _is_small_batch(*columns: Array) -> bool:

@@ -43,6 +43,7 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Twofold]:
         )
         noise += (epsilon(x) / 2 * centre) ** 2 * dot(x[..., :1, :] ** 2, jnp.abs(weights))
     own_noise, unused_rows = noise, over.total((weights != 0).sum(-1), 0)
+    few = (unused_rows <= max(2 * len(index), 64))[..., None]
 
     def eliminate(state: tuple[Array, ...], row: tuple[Array, Factor]) -> tuple[tuple[Array, ...], Factor]:
         """Reflect column j of the rows into row j of the factor."""
@@ -57,9 +58,9 @@ def _reflect(factor: Factor, design: Design) -> tuple[Factor, Twofold]:
         per_sum = ratio(1.0, old + new)
 
         # A row that outweighs the factor's changes places with it (Powell and Reid). Otherwise its rounding error would
-        # stay among the rows, and swamp a vague prior in the directions that they say nothing about.
+        # stay among a `few` rows, and swamp a vague prior in the directions that they say nothing about.
         sizes = weights * column**2
-        swapped = over.largest(sizes) & (sizes > over.spread(jnp.where(skip, jnp.inf, old**2), 1))
+        swapped = over.largest(sizes) & (sizes > over.spread(jnp.where(few & ~skip, old**2, jnp.inf), 1))
         taken = jnp.where(swapped, jnp.sign(column) * jnp.sqrt(weights), 0)
         pick = lambda columns: over.total(dots(columns, taken, sparse=True), 1)
         lead, given = pick(column[..., None, :]), jnp.where(swapped, lax.rsqrt(weights), 0)
