@@ -14,7 +14,8 @@ import conjax as cj
 ONES = np.ones(ROWS)
 
 
-@pytest.fixture(params=NAMES)
+# NormalWishart runs NormalInverseWishart's formulas, which are slow to compile.
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name == "NormalWishart")) for name in NAMES])
 def case(request):
     return case_of(request.param)
 

@@ -41,6 +41,7 @@ def test_chem97(run):
     assert out["shrunken means"] < out["raw means"] < out["overall mean"]
 
 
+@pytest.mark.slow
 def test_online_regression(run):
     out = run("online_regression")
     assert out["largest gap from one batch update"] < 1e-4
@@ -54,6 +55,7 @@ def test_variable_selection(run):
     assert (out["Ineq"], out["Ed"], out["Po1"], out["LF"]) == approx((0.9975, 0.9776, 0.6655, 0.1567), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_ridge_and_ard(run):
     out = run("ridge_and_ard")
     assert out["ridge by evidence"] == approx(out["ridge by cross-validation"], rel=0.03)
@@ -65,6 +67,7 @@ def test_meta_regression(run):
     assert list(out.values()) == approx([0.2821, -0.0295, 0.0344], abs=3e-4)  # from SciPy's optimum of the likelihood
 
 
+@pytest.mark.slow
 def test_moderated_t(run):
     out = run("moderated_t")
     assert out["prior degrees of freedom"] == approx(6, abs=0.4)
@@ -88,12 +91,14 @@ def test_last_layer(run):
     assert out["Bayesian head, coverage of 95% intervals"] == approx(0.95, abs=0.08)
 
 
+@pytest.mark.slow
 def test_few_shot(run):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     out = run("few_shot", 5)
     assert out["conjugate head, 20-shot accuracy"] > out["nearest class mean, 20-shot accuracy"] > 0.85
 
 
+@pytest.mark.slow
 def test_bandit(run):
     out = run("bandit", 1000)
     assert out["Thompson sampling"] < out["greedy"] < out["random"]

@@ -33,6 +33,7 @@ def oracle(penalty):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.slow
 def test_passes_scikit_learns_checks():
     check_estimator(BayesianRegressor())
 
